@@ -1,0 +1,1 @@
+"""What differs by database vendor, and every use of private API."""

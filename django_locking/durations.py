@@ -1,0 +1,23 @@
+"""Durations as callers give them."""
+
+import math
+from datetime import timedelta
+from typing import TypeAlias
+
+Duration: TypeAlias = float | timedelta
+
+LONGEST = 10 * 365 * 86400.0
+
+
+def seconds(option: str, value: Duration, *, allow_zero: bool = False) -> float:
+    """Return `value` in seconds, or raise an error that names `option`."""
+    if isinstance(value, timedelta):
+        value = value.total_seconds()
+    elif isinstance(value, bool) or not isinstance(value, (int, float)):
+        raise TypeError(f"{option} must be a number of seconds or a timedelta, not {value!r}.")
+    if value > LONGEST:
+        raise ValueError(f"{option} must be at most ten years, not {value!r} seconds.")
+    if math.isnan(value) or value < 0 or (value == 0 and not allow_zero):
+        least = "zero or more" if allow_zero else "more than zero"
+        raise ValueError(f"{option} must be {least} seconds, not {value!r}.")
+    return float(value)

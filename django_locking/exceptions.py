@@ -1,0 +1,89 @@
+"""Every error of the library. Each carries its facts as attributes and survives pickling."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from datetime import datetime
+
+    from django.db.models import Model
+
+
+class LockingError(Exception):
+    """The root of the library's errors."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Exception's own would call __init__ with the message in place of the facts.
+        return Exception.__new__, (type(self), *self.args), self.__dict__
+
+
+class ConflictError(LockingError):
+    """A write was refused because another writer came first."""
+
+
+class StaleObjectError(ConflictError):
+    """The row changed, or was deleted, after this copy of it was read."""
+
+    def __init__(
+        self, model: type[Model], pk: Any, version: int | None, message: str | None = None
+    ) -> None:
+        super().__init__(
+            message
+            or f"{model._meta.label} {pk!r} was changed or deleted after this copy (version "
+            f"{version}) was read, so nothing was written. Read the row again and repeat the "
+            "change; @retry_on_conflict does that for a whole function."
+        )
+        self.model = model
+        self.pk = pk
+        self.version = version
+
+
+class UnexpectedValueError(ConflictError):
+    """compare_and_set() found another value in the field."""
+
+    def __init__(self, field: str, expected: Any, actual: Any) -> None:
+        super().__init__(
+            f"Expected {field} to be {expected!r} but found {actual!r}, so nothing was written."
+        )
+        self.field = field
+        self.expected = expected
+        self.actual = actual
+
+
+class LockError(LockingError):
+    """A lock could not be taken or kept. `name` is None for a row lock."""
+
+    def __init__(self, message: str, *, name: str | None = None) -> None:
+        super().__init__(message)
+        self.name = name
+
+
+class LockTimeout(LockError):
+    """The lock stayed busy. `holder` and `since` are None where the store does not tell."""
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        name: str | None = None,
+        wait: float | None = None,
+        holder: str | None = None,
+        since: datetime | None = None,
+    ) -> None:
+        super().__init__(message, name=name)
+        self.wait = wait
+        self.holder = holder
+        self.since = since
+
+
+class LockLost(LockError):
+    """The lease ended before the work did."""
+
+    def __init__(self, message: str, *, name: str | None = None, fence: int | None = None) -> None:
+        super().__init__(message, name=name)
+        self.fence = fence
+
+
+class LockBackendError(LockError):
+    """The lock store is unreachable or refused the call. Never means "busy"."""

@@ -1,0 +1,39 @@
+"""The tables behind named locks. Times are microseconds since 1970 by the server's clock."""
+
+from django.db import models
+from django.utils.translation import gettext_lazy as _
+
+
+class SourceLock(models.Model):
+    """One lock name: a `backends.base.Record` as a row. Read it through held_locks()."""
+
+    # No collation compares text exactly on every server, so the key is a digest of the name.
+    digest = models.CharField(primary_key=True, max_length=64)
+    name = models.TextField()
+    revision = models.BigIntegerField()
+    fence = models.BigIntegerField()
+    since = models.BigIntegerField()
+    expires = models.BigIntegerField()
+    crowd_expires = models.BigIntegerField()
+    token = models.CharField(max_length=32)
+    terms = models.TextField()
+    crowd = models.TextField()
+
+    class Meta:
+        db_table = "source_lock"
+        verbose_name = _("held lock")
+        verbose_name_plural = _("held locks")
+        default_permissions = ("view",)
+        permissions = [("force_release_sourcelock", "Can force release held lock")]
+
+
+class SourceLockFence(models.Model):
+    """The newest fence that began a `lock(..., atomic=True)` block in this database."""
+
+    digest = models.CharField(primary_key=True, max_length=64)
+    fence = models.BigIntegerField()
+    since = models.BigIntegerField()
+
+    class Meta:
+        db_table = "source_lock_fence"
+        default_permissions = ()
