@@ -1,0 +1,365 @@
+"""Throwaway servers, each on a free loopback port and in a temporary folder.
+
+with PostgreSQL() as server:
+    url = server.create_database("shop")
+    server.stop()
+    server.start()      # the same port and the same data
+"""
+
+import os
+import pwd
+import random
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+HOST = "127.0.0.1"
+PATIENCE = 60
+
+
+def find_program(name: str) -> str | None:
+    """Looks on PATH, then where Debian keeps servers."""
+    postgres = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
+    folders = [*os.get_exec_path(), "/usr/sbin", *map(str, postgres)]
+    return shutil.which(name, path=os.pathsep.join(folders))
+
+
+def free_port() -> int:
+    # Below the ephemeral range, so no client's socket takes the port of a stopped server.
+    while True:
+        port = random.SystemRandom().randrange(15000, 32000)
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind((HOST, port))
+            return port
+
+
+class Server(ABC):
+    """As a context manager, runs for the block and leaves nothing behind."""
+
+    package: ClassVar[str]
+    programs: ClassVar[tuple[str, ...]]
+    stop_signal = signal.SIGTERM
+    crash_signal = signal.SIGKILL
+
+    folder: Path
+
+    def __init__(self, *options: str) -> None:
+        """`options` are added to the server's command line."""
+        self.options = options
+        self.port = free_port()
+        self.process: subprocess.Popen[bytes] | None = None
+        # These servers ask for no password, so they must not have root's rights.
+        self._account: dict[str, Any] = {}
+        if os.geteuid() == 0:
+            nobody = pwd.getpwnam("nobody")
+            self._account = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+
+    @classmethod
+    def installed(cls) -> bool:
+        return all(map(find_program, cls.programs))
+
+    def __enter__(self) -> Self:
+        self.folder = Path(tempfile.mkdtemp(prefix=f"locking-{type(self).__name__.lower()}-"))
+        try:
+            self._hand_over(self.folder)
+            self._prepare()
+            self.start()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.crash()
+        shutil.rmtree(self.folder)
+
+    def start(self) -> None:
+        """Returns once the server answers. Does nothing if it is running."""
+        if self.process is not None:
+            return
+        log = self.folder / "log"
+        with log.open("ab") as output:
+            self.process = subprocess.Popen(
+                self._resolve([*self._command(), *self.options]),
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                cwd=self.folder,
+                **self._account,
+            )
+        deadline = time.monotonic() + PATIENCE
+        while self.process.poll() is None and time.monotonic() < deadline:
+            with suppress(RuntimeError):
+                if self._answers():
+                    return
+            time.sleep(0.05)
+        raise RuntimeError(f"{type(self).__name__} did not start:\n{log.read_text()[-3000:]}")
+
+    def stop(self) -> None:
+        self._end(self.stop_signal)
+
+    def crash(self) -> None:
+        """Ends the server with no chance to tidy up. A database keeps what it had committed."""
+        self._end(self.crash_signal)
+
+    def restart(self) -> None:
+        self.stop()
+        self.start()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Connections stay open for the block, and get no answer."""
+        assert self.process is not None
+        self.process.send_signal(signal.SIGSTOP)
+        # PostgreSQL serves each connection from a child process.
+        listing = ["pgrep", "-P", str(self.process.pid)]
+        children = subprocess.run(listing, capture_output=True).stdout.split()
+
+        def send(number: int) -> None:
+            for pid in children:
+                with suppress(ProcessLookupError):
+                    os.kill(int(pid), number)
+
+        try:
+            send(signal.SIGSTOP)
+            yield
+        finally:
+            send(signal.SIGCONT)
+            self.process.send_signal(signal.SIGCONT)
+
+    def _end(self, number: int) -> None:
+        if self.process is not None:
+            self.process.send_signal(number)
+            self.process.wait(PATIENCE)
+            self.process = None
+
+    def _run(self, *command: str) -> str:
+        done: subprocess.CompletedProcess[str] = subprocess.run(
+            self._resolve(list(command)),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            cwd=self.folder,
+            timeout=PATIENCE,
+            **self._account,
+        )
+        if done.returncode:
+            raise RuntimeError(f"{command[0]} failed:\n{done.stdout}{done.stderr}")
+        return done.stdout.strip()
+
+    def _resolve(self, command: list[str]) -> list[str]:
+        program = find_program(command[0])
+        if program is None:
+            raise FileNotFoundError(f"{command[0]} is missing: apt-get install {self.package}")
+        return [program, *command[1:]]
+
+    def _write(self, name: str, *lines: str) -> None:
+        (self.folder / name).write_text("".join(f"{line}\n" for line in lines))
+        self._hand_over(self.folder / name)
+
+    def _hand_over(self, path: Path) -> None:
+        if self._account:
+            os.chown(path, self._account["user"], self._account["group"])
+
+    @abstractmethod
+    def _prepare(self) -> None: ...
+
+    @abstractmethod
+    def _command(self) -> list[str]: ...
+
+    @abstractmethod
+    def _answers(self) -> bool: ...
+
+
+class DatabaseServer(Server):
+    login: ClassVar[str]
+
+    def url(self, database: str) -> str:
+        """A value for DATABASE_URL."""
+        return f"{self.login}@{HOST}:{self.port}/{database}"
+
+    def create_database(self, name: str) -> str:
+        self.sql(f"CREATE DATABASE {name}")
+        return self.url(name)
+
+    @abstractmethod
+    def sql(self, statement: str) -> str: ...
+
+    @abstractmethod
+    def kill_connections(self) -> None: ...
+
+    def _answers(self) -> bool:
+        return self.sql("SELECT 1") == "1"
+
+
+class MariaDB(DatabaseServer):
+    package = "mariadb-server"
+    programs = ("mariadbd", "mariadb-install-db", "mariadb")
+    login = "mysql://root"
+
+    def sql(self, statement: str) -> str:
+        address = (f"--host={HOST}", f"--port={self.port}", "--user=root")
+        return self._run("mariadb", "--no-defaults", *address, "-BN", "-e", statement)
+
+    def kill_connections(self) -> None:
+        others = "SELECT id FROM information_schema.processlist WHERE id <> CONNECTION_ID()"
+        for connection in self.sql(others).split():
+            with suppress(RuntimeError):  # it has gone by itself
+                self.sql(f"KILL {connection}")
+
+    def _storage(self) -> list[str]:
+        return [
+            "--no-defaults",
+            f"--datadir={self.folder}/data",
+            f"--tmpdir={self.folder}",
+            "--innodb-log-file-size=16M",
+            # Written at each commit but not synced: this survives a crash of the process.
+            "--innodb-flush-log-at-trx-commit=2",
+            "--innodb-flush-method=nosync",
+            "--debug-no-sync",
+        ]
+
+    def _prepare(self) -> None:
+        accounts = ("--auth-root-authentication-method=normal", "--skip-test-db")
+        self._run("mariadb-install-db", *self._storage(), *accounts)
+
+    def _command(self) -> list[str]:
+        return [
+            "mariadbd",
+            *self._storage(),
+            f"--bind-address={HOST}",
+            f"--port={self.port}",
+            f"--socket={self.folder}/socket",
+            "--character-set-server=utf8mb4",
+            "--max-connections=500",
+        ]
+
+
+class PostgreSQL(DatabaseServer):
+    package = "postgresql"
+    programs: ClassVar[tuple[str, ...]] = ("postgres", "initdb", "psql")
+    login = "postgres://postgres"
+    stop_signal = signal.SIGINT  # SIGTERM waits for clients to leave
+    crash_signal = signal.SIGQUIT  # SIGKILL leaves its children running
+
+    def sql(self, statement: str) -> str:
+        return self._run("psql", "-XAtw", "-c", statement, self.url("postgres"))
+
+    def kill_connections(self) -> None:
+        self.sql(
+            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
+            "WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()"
+        )
+
+    def _prepare(self) -> None:
+        locale = ("--encoding=UTF8", "--locale=C.UTF-8")
+        self._run("initdb", "--username=postgres", "--auth=trust", "--no-sync", *locale, "data")
+
+    def _command(self) -> list[str]:
+        return [
+            "postgres",
+            *("-D", "data", "-h", HOST, "-p", str(self.port)),
+            "--unix_socket_directories=",
+            "--fsync=off",
+            "--max_connections=300",
+        ]
+
+
+class PgBouncer(PostgreSQL):
+    """A pooler in transaction mode, in front of `upstream`."""
+
+    package = "pgbouncer"
+    programs = ("pgbouncer", "psql")
+    stop_signal = signal.SIGQUIT
+
+    def __init__(self, upstream: PostgreSQL) -> None:
+        super().__init__()
+        self.upstream = upstream
+
+    def _prepare(self) -> None:
+        self._write(
+            "pgbouncer.ini",
+            "[databases]",
+            f"* = host={HOST} port={self.upstream.port} user=postgres",
+            "[pgbouncer]",
+            f"listen_addr = {HOST}",
+            f"listen_port = {self.port}",
+            "unix_socket_dir =",
+            "auth_type = any",
+            "pool_mode = transaction",
+            "server_round_robin = 1",  # so that session state would really go astray
+            "server_login_retry = 0.2",
+        )
+
+    def _command(self) -> list[str]:
+        return ["pgbouncer", "pgbouncer.ini"]
+
+
+class Redis(Server):
+    """Keeps nothing on disk, so a restart wipes it."""
+
+    package = "redis-server"
+    programs: ClassVar[tuple[str, ...]] = ("redis-server", "redis-cli")
+
+    @property
+    def url(self) -> str:
+        """A value for REDIS_URL."""
+        return f"redis://{HOST}:{self.port}"
+
+    def call(self, *words: str) -> str:
+        return self._run("redis-cli", "-e", "-h", HOST, "-p", str(self.port), *words)
+
+    def kill_connections(self) -> None:
+        self.call("CLIENT", "KILL", "TYPE", "normal")
+
+    def _prepare(self) -> None:
+        self._write(
+            "redis.conf",
+            f"bind {HOST}",
+            f"port {self.port}",
+            'save ""',
+            "repl-diskless-sync-delay 0",
+            "repl-diskless-load swapdb",
+        )
+
+    def _command(self) -> list[str]:
+        return ["redis-server", "./redis.conf"]
+
+    def _answers(self) -> bool:
+        return self.call("PING") == "PONG"
+
+
+class Sentinel(Redis):
+    """Watches `primary` and its replicas, under the name in `service`."""
+
+    package = "redis-sentinel"
+    programs = ("redis-sentinel", "redis-cli")
+    service = "locks"
+
+    def __init__(self, primary: Redis) -> None:
+        super().__init__()
+        self._first_primary = primary
+
+    def primary_port(self) -> int:
+        return int(self.call("SENTINEL", "GET-MASTER-ADDR-BY-NAME", self.service).split()[1])
+
+    def _prepare(self) -> None:
+        self._write(
+            "sentinel.conf",
+            f"bind {HOST}",
+            f"port {self.port}",
+            f"sentinel monitor {self.service} {HOST} {self._first_primary.port} 1",
+            f"sentinel down-after-milliseconds {self.service} 500",
+            f"sentinel failover-timeout {self.service} 2000",
+        )
+
+    def _command(self) -> list[str]:
+        return ["redis-sentinel", "./sentinel.conf"]
