@@ -1,0 +1,96 @@
+"""Limits how long statements wait for row locks, and puts the connection's settings back."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from typing import Any
+
+from django.db.backends.base.base import BaseDatabaseWrapper
+
+# The servers keep milliseconds in 32 bits.
+_LONGEST = (2**31 - 1) // 1000
+
+
+def limit_wait(connection: BaseDatabaseWrapper, wait: float | None) -> AbstractContextManager[None]:
+    """On PostgreSQL, use it in an atomic block that an error rolls back."""
+    if wait is None:
+        return nullcontext()
+    limit: Callable[[Any, int], AbstractContextManager[None]]
+    if connection.vendor == "mysql":
+        limit = _mariadb if connection.mysql_is_mariadb else _mysql  # type: ignore[attr-defined]
+    else:
+        limit = _sqlite if connection.vendor == "sqlite" else _postgresql
+    return limit(connection, math.ceil(min(wait, _LONGEST) * 1000))
+
+
+@contextmanager
+def _postgresql(connection: BaseDatabaseWrapper, milliseconds: int) -> Iterator[None]:
+    # lock_timeout starts afresh for each row and each holder, so it serves only as "don't wait".
+    # Unlike NOWAIT it covers inserts and table locks too. Zero turns either setting off.
+    change = "set_config('statement_timeout', %s, true), set_config('lock_timeout', %s, true)"
+    with connection.cursor() as cursor:
+        cursor.execute(
+            "SELECT current_setting('statement_timeout'), current_setting('lock_timeout'), "
+            + change,
+            [str(milliseconds), "0" if milliseconds else "1"],
+        )
+        before = cursor.fetchone()[:2]
+        yield
+        cursor.execute(f"SELECT {change}", before)
+
+
+def _mariadb(connection: BaseDatabaseWrapper, milliseconds: int) -> AbstractContextManager[None]:
+    # Only max_statement_time takes fractions. Zero turns it off, and makes the others not wait.
+    whole = math.ceil(milliseconds / 1000)
+    prefix = (
+        f"SET STATEMENT max_statement_time={milliseconds / 1000}, "
+        f"innodb_lock_wait_timeout={whole}, lock_wait_timeout={whole} FOR "
+    )
+
+    def limited(execute: Callable[..., Any], sql: str, *arguments: Any) -> Any:
+        return execute(prefix + sql if sql.startswith(("SELECT", "INSERT")) else sql, *arguments)
+
+    return connection.execute_wrapper(limited)
+
+
+@contextmanager
+def _mysql(connection: BaseDatabaseWrapper, milliseconds: int) -> Iterator[None]:
+    def without_waiting(execute: Callable[..., Any], sql: str, *arguments: Any) -> Any:
+        waits = " FOR UPDATE" in sql and sql.endswith((" FOR UPDATE", "`"))
+        return execute(f"{sql} NOWAIT" if waits else sql, *arguments)
+
+    with (
+        _session_setting(
+            connection,
+            "SELECT @@innodb_lock_wait_timeout",
+            "SET innodb_lock_wait_timeout = {:d}",
+            max(1, math.ceil(milliseconds / 1000)),
+        ),
+        nullcontext() if milliseconds else connection.execute_wrapper(without_waiting),
+    ):
+        yield
+
+
+def _sqlite(connection: BaseDatabaseWrapper, milliseconds: int) -> AbstractContextManager[None]:
+    return _session_setting(
+        connection, "PRAGMA busy_timeout", "PRAGMA busy_timeout = {:d}", milliseconds
+    )
+
+
+@contextmanager
+def _session_setting(
+    connection: BaseDatabaseWrapper, read: str, write: str, value: int
+) -> Iterator[None]:
+    # The driver's cursor, because Django's refuses to run in a broken transaction or under a
+    # lost lease, and the setting must go back even then.
+    def run(sql: str) -> Any:
+        with connection.wrap_database_errors, closing(connection.connection.cursor()) as cursor:
+            cursor.execute(sql)
+            return cursor.fetchone()
+
+    (before,) = run(read)
+    run(write.format(value))
+    try:
+        yield
+    finally:
+        run(write.format(before))

@@ -1,0 +1,82 @@
+"""Turns a queryset into reads that lock its rows."""
+
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+from django.db import NotSupportedError, connections, router
+from django.db.models import Model, QuerySet
+from django.db.models.query import ModelIterable
+
+M = TypeVar("M", bound=Model)
+
+
+def write_alias(queryset: Any) -> str:
+    return queryset._db or router.db_for_write(queryset.model, **queryset._hints)  # type: ignore[no-any-return]
+
+
+def require_lockable(queryset: Any) -> None:
+    if queryset._iterable_class is not ModelIterable and queryset._fields is not None:
+        raise TypeError(
+            "A row lock yields model instances, so it can't follow values() or values_list(). "
+            "Use only() to read fewer columns."
+        )
+    if queryset.query.combinator:
+        # Django would leave FOR UPDATE out without a word.
+        raise NotSupportedError(
+            f"The rows of a {queryset.query.combinator}() can't be locked. Combine the conditions "
+            "in one filter()."
+        )
+
+
+def for_update(queryset: QuerySet[M], alias: str, *, skip_locked: bool = False) -> QuerySet[M]:
+    """A fresh copy of `queryset` that locks. The caller's own `of` and `no_key` stand."""
+    features, query = connections[alias].features, queryset.query
+    # Without a key lock, PostgreSQL still lets others insert rows that refer to these.
+    no_key = features.has_select_for_no_key_update
+    of = ("self", *_parent_paths(queryset.model)) if features.has_select_for_update_of else ()
+    if query.select_for_update:
+        no_key, of = query.select_for_no_key_update, of and (*of, *query.select_for_update_of)
+    return queryset.using(alias).select_for_update(
+        nowait=query.select_for_update_nowait,
+        skip_locked=skip_locked or query.select_for_update_skip_locked,
+        of=of,
+        no_key=no_key,
+    )
+
+
+def _parent_paths(model: Any) -> Iterator[str]:
+    for parent, link in model._meta.concrete_model._meta.parents.items():
+        yield link.name
+        yield from (f"{link.name}__{path}" for path in _parent_paths(parent))
+
+
+def in_pk_order(queryset: QuerySet[M]) -> QuerySet[M]:
+    """order_by("pk"), also after a slice or reverse()."""
+    ordered = queryset.all()
+    ordered.query.clear_ordering(force=True)
+    ordered.query.add_ordering("pk")
+    ordered.query.standard_ordering = True
+    return ordered
+
+
+def reads_other_rows(queryset: QuerySet[M]) -> bool:
+    """Such a query sees the other rows as they were before it waited, so it must lock first."""
+    query = queryset.query
+    return bool(query.select_related or query.annotation_select or query.extra_select)
+
+
+def own_rows(queryset: QuerySet[M]) -> QuerySet[M]:
+    """The same rows without their relations."""
+    bare = queryset.select_related(None).prefetch_related(None).defer(None)
+    parents = {"self", *_parent_paths(queryset.model)}
+    bare.query.select_for_update_of = tuple(
+        path for path in bare.query.select_for_update_of if path in parents
+    )
+    return bare
+
+
+def among(queryset: QuerySet[M], rows: list[M]) -> QuerySet[M]:
+    """`queryset` with `rows` in place of its slice."""
+    whole = queryset.all()
+    whole.query.clear_limits()
+    return whole.filter(pk__in=[row.pk for row in rows])

@@ -1,0 +1,94 @@
+"""Opens a transaction that begins by locking rows."""
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, TypeVar
+
+from django.db import DatabaseError, transaction
+from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.models import Model
+
+from django_locking.db import conflicts
+from django_locking.db.lock_waits import limit_wait
+from django_locking.exceptions import LockTimeout
+
+T = TypeVar("T")
+
+
+def begin_locked(
+    connection: BaseDatabaseWrapper,
+    model: type[Model] | None,
+    wait: float | None,
+    lock: Callable[[], T],
+) -> tuple[ExitStack, T]:
+    """Enter atomic() and call `lock`. Return the open block, for the caller to end, and the rows.
+
+    `model` may be None only outside a transaction.
+    """
+    outermost = connection.get_autocommit()
+    started, left = time.monotonic(), wait
+    while True:
+        try:
+            return _try_once(connection, model, left, lock)
+        except DatabaseError as error:
+            if not outermost and connection.needs_rollback:
+                # The server ended the outer transaction. LockTimeout would say that it goes on.
+                raise
+            if conflicts.is_lock_wait_timeout(error):
+                raise _timeout(connection, model, wait, outermost) from error
+            if wait is not None and left and conflicts.is_statement_timeout(error):
+                # The query may be slow and the rows free. A try that does not wait tells which.
+                left = 0
+            elif not (outermost and conflicts.is_aborted_by_rival(error)):
+                raise
+            elif wait is not None:
+                left = max(0, started + wait - time.monotonic())
+
+
+def _try_once(
+    connection: BaseDatabaseWrapper,
+    model: type[Model] | None,
+    wait: float | None,
+    lock: Callable[[], T],
+) -> tuple[ExitStack, T]:
+    with ExitStack() as block:
+        if connection.vendor == "sqlite":
+            with limit_wait(connection, wait):
+                _begin_writing(connection, model, block)
+            rows = lock()
+        else:
+            block.enter_context(transaction.atomic(connection.alias))
+            with limit_wait(connection, wait):
+                rows = lock()
+        return block.pop_all(), rows
+
+
+def _begin_writing(connection: Any, model: type[Model] | None, block: ExitStack) -> None:
+    """SQLite ignores FOR UPDATE. What it has is one write lock for the whole database."""
+    outermost, mode = connection.get_autocommit(), connection.transaction_mode
+    connection.transaction_mode = "EXCLUSIVE" if mode == "EXCLUSIVE" else "IMMEDIATE"
+    try:
+        block.enter_context(transaction.atomic(connection.alias))
+    finally:
+        connection.transaction_mode = mode
+    if not outermost:
+        assert model is not None
+        table = connection.ops.quote_name(model._meta.db_table)
+        column = connection.ops.quote_name(model._meta.pk_fields[0].column)
+        with connection.cursor() as cursor:
+            cursor.execute(f"UPDATE {table} SET {column} = {column} WHERE 0", ())
+
+
+def _timeout(
+    connection: BaseDatabaseWrapper, model: type[Model] | None, wait: float | None, outermost: bool
+) -> LockTimeout:
+    rows = f"the {model._meta.label} rows" if model else "the database"
+    limit = "the database's own time limit" if wait is None else f"{wait:g} s"
+    message = f"Another transaction kept {rows} from being locked within {limit}."
+    if connection.vendor == "sqlite" and not outermost:
+        message += (
+            " SQLite does not wait at all in a transaction that has already read: lock first, or "
+            'set "transaction_mode": "IMMEDIATE" in the database\'s OPTIONS.'
+        )
+    return LockTimeout(message, wait=wait)
