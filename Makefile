@@ -1,0 +1,24 @@
+# Each target sets up what it needs under .venvs/. See docs/testing-the-project.md.
+PYTHON ?= python3
+TEST = exec $(PYTHON) -m tools.test $(if $(DJANGO),--django=$(DJANGO)) $(if $(JOBS),--jobs=$(JOBS))
+LAUNCH = exec $(PYTHON) -m tools.launch
+
+.PHONY: test lint demo serve torture clean
+
+test:
+	@$(TEST) $(if $(STORE),--store=$(STORE)) $(if $(ARGS),-- $(ARGS))
+
+lint:
+	@$(TEST) --lint
+
+demo:
+	@$(LAUNCH) shop testproject/manage.py demo $(ARGS)
+
+serve:
+	@$(LAUNCH) shop testproject/manage.py serve $(ARGS)
+
+torture:
+	@$(LAUNCH) torture -m torture $(ARGS)
+
+clean:
+	rm -rf .venvs build dist site

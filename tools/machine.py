@@ -1,0 +1,103 @@
+"""Installs what the machine lacks: Debian packages, a newer Python, virtualenvs."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, partial
+from importlib.util import find_spec
+from pathlib import Path
+
+from tools.servers import MariaDB, PgBouncer, PostgreSQL, Redis, Sentinel, find_program
+
+ROOT = Path(__file__).parent.parent
+VENVS = ROOT / ".venvs"
+PYTHON_HEADER = Path(sysconfig.get_path("include"), "Python.h")
+
+# Debian's name for each package, and how to tell that it is there.
+PACKAGES: dict[str, Callable[[], object]] = {
+    **{kind.package: kind.installed for kind in (MariaDB, PostgreSQL, PgBouncer, Redis, Sentinel)},
+    "python3-venv": partial(find_spec, "ensurepip"),
+    "python3-dev": PYTHON_HEADER.exists,
+    "build-essential": partial(find_program, "cc"),
+    "pkg-config": partial(find_program, "pkg-config"),
+    "libmariadb-dev": lambda: find_program("mariadb_config") or find_program("mysql_config"),
+    "chromium": partial(find_program, "chromium"),
+    "faketime": partial(find_program, "faketime"),
+    "gettext": partial(find_program, "msgfmt"),
+    "procps": partial(find_program, "pgrep"),
+}
+MYSQLCLIENT_BUILD = ["python3-dev", "build-essential", "pkg-config", "libmariadb-dev"]
+
+
+def succeeds(*command: str | Path) -> bool:
+    if not shutil.which(command[0]):
+        return False
+    return not subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True).returncode
+
+
+def missing(packages: Iterable[str]) -> list[str]:
+    return [package for package in packages if not PACKAGES[package]()]
+
+
+def install(packages: Iterable[str]) -> list[str]:
+    """Installs those that are missing, if this user may. Returns the ones still missing."""
+    wanted = missing(packages)
+    as_root = [] if os.geteuid() == 0 else ["sudo", "--non-interactive"]
+    if wanted and succeeds(*as_root, "apt-get", "--version"):
+        print("Installing", *wanted, flush=True)
+        apt = [*as_root, "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]
+        subprocess.run([*apt, "update"])
+        subprocess.run([*apt, "install", "--yes", "--no-install-recommends", *wanted])
+    return missing(wanted)
+
+
+def how_to_get(packages: Iterable[str]) -> str:
+    return f"sudo apt-get install {' '.join(packages)}"
+
+
+@cache
+def uv() -> Path:
+    program = VENVS / "uv/bin/uv"
+    if not program.exists():
+        if lacking := install(["python3-venv"]):
+            sys.exit(f"This Python can't make a virtualenv: {how_to_get(lacking)}")
+        subprocess.run([sys.executable, "-m", "venv", VENVS / "uv"], check=True)
+        subprocess.run([VENVS / "uv/bin/pip", "install", "--quiet", "uv"], check=True)
+    return program
+
+
+def python_for_django_6() -> str | None:
+    """Python 3.12 or newer, fetched if the machine has none."""
+
+    def candidates() -> Iterator[str | Path]:
+        yield sys.executable
+        yield from (f"python3.{minor}" for minor in (14, 13, 12))
+        pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
+        yield from sorted(pyenv.glob("versions/3.*/bin/python"), reverse=True)
+        fetched = VENVS / "python"
+        yield from fetched.glob("*/bin/python")
+        print("Fetching Python 3.13", flush=True)
+        conda = ("--override-channels", "-c", "conda-forge")
+        if not succeeds("micromamba", "create", "-yp", fetched / "conda", *conda, "python=3.13"):
+            succeeds(uv(), "python", "install", "--no-bin", "--install-dir", fetched, "3.13")
+        yield from fetched.glob("*/bin/python")
+
+    new_enough = "import sys; sys.exit(sys.version_info < (3, 12))"
+    return next((str(path) for path in candidates() if succeeds(path, "-c", new_enough)), None)
+
+
+def virtualenv(
+    name: str, extras: Iterable[str], *requirements: str, python: str = sys.executable
+) -> Path:
+    """Makes or updates a virtualenv that has the project. Returns its folder of programs."""
+    folder = VENVS / name
+    if not (folder / "bin/python").exists():
+        print(f"Making {folder.relative_to(ROOT)}", flush=True)
+        subprocess.run([uv(), "venv", "-q", "--clear", "--python", python, folder], check=True)
+    project = f"--editable=.[{','.join(extras)}]".removesuffix("[]")
+    command: list[str | Path] = [uv(), "pip", "install", "-q", "--python", folder, project]
+    subprocess.run([*command, *requirements], check=True, cwd=ROOT)
+    return folder / "bin"

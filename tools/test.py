@@ -1,0 +1,120 @@
+"""`make test` and `make lint`."""
+
+import argparse
+import os
+import signal
+import sys
+from pathlib import Path
+
+from tools import machine
+from tools.jobs import Job, run_all, summary
+from tools.servers import DatabaseServer, MariaDB, PostgreSQL, Redis
+
+DJANGOS = {"6": "django>=6,<7", "5.2": "django>=5.2,<5.3"}
+DATABASES: dict[str, type[DatabaseServer] | None] = {
+    "sqlite": None,
+    "mariadb": MariaDB,
+    "postgresql": PostgreSQL,
+}
+NEEDS = {
+    "sqlite": [],
+    "mariadb": [MariaDB.package, *machine.MYSQLCLIENT_BUILD],
+    "postgresql": [PostgreSQL.package],
+    "Redis": [Redis.package],
+    "browser": ["chromium"],
+    "translation": ["gettext"],
+    "fault": ["faketime", "pgbouncer", "procps", "redis-sentinel"],
+}
+
+
+def prepare_machine(parts: list[str], left_out: list[str]) -> list[str]:
+    """Returns the parts that can run."""
+    machine.install(package for part in parts for package in NEEDS[part])
+    lacking = {part: machine.missing(NEEDS[part]) for part in parts}
+    left_out += [
+        f"{part} tests: {machine.how_to_get(lack)}" for part, lack in lacking.items() if lack
+    ]
+    return [part for part in parts if not lacking[part]]
+
+
+def prepare_virtualenvs(djangos: list[str], left_out: list[str]) -> dict[str, Path]:
+    extras = ["drf", "postgres", "redis"]
+    if not machine.missing(machine.MYSQLCLIENT_BUILD):
+        extras.append("mysql")
+    found = {}
+    for django in djangos:
+        python = machine.python_for_django_6() if django == "6" else sys.executable
+        if python is None:
+            left_out.append("Django 6: put Python 3.12 or newer on PATH")
+            continue
+        found[django] = machine.virtualenv(
+            f"django{django}", extras, "--group=dev", DJANGOS[django], python=python
+        )
+    return found
+
+
+def checks(programs: Path) -> list[Job]:
+    commands = ["ruff check", "ruff format --check", "mypy", "lint-imports --no-logo"]
+    if (machine.ROOT / "mkdocs.yml").exists():
+        commands.append("mkdocs build --strict")
+    return [Job(command, programs, command.split()) for command in commands]
+
+
+def suites(venvs: dict[str, Path], stores: list[str], arguments: list[str]) -> list[Job]:
+    return [
+        Job(
+            f"Django {django} on {store}",
+            programs,
+            [
+                "pytest",
+                "-m",
+                "not standalone" if store == stores[0] else "not standalone and not once",
+                *arguments,
+            ],
+            database=DATABASES[store],
+            redis=Redis.installed(),
+        )
+        for store in stores
+        for django, programs in venvs.items()
+    ]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--lint", action="store_true", help="only the static checks")
+    parser.add_argument("--store", choices=DATABASES, help="only pytest, on this database")
+    parser.add_argument("--django", choices=DJANGOS)
+    parser.add_argument("--jobs", type=int, default=(os.cpu_count() or 1) + 1)
+    parser.add_argument("pytest", nargs="*", help="only pytest, with these arguments")
+    options = parser.parse_args()
+
+    left_out: list[str] = []
+    stores = [options.store] if options.store else list(DATABASES)
+    parts = [part for part in NEEDS if part in stores or part not in DATABASES]
+    usable = prepare_machine([] if options.lint else parts, left_out)
+    venvs = prepare_virtualenvs([options.django] if options.django else list(DJANGOS), left_out)
+
+    jobs = []
+    if venvs:
+        newest = next(iter(venvs.values()))
+        if options.store and not options.django:
+            venvs = dict([next(iter(venvs.items()))])
+        jobs = suites(venvs, [store for store in stores if store in usable], options.pytest)
+        if options.lint:
+            jobs = checks(newest)
+        elif not (options.store or options.pytest):
+            standalone = Job("Package and faults", newest, ["pytest", "-m", "standalone"])
+            jobs = [*checks(newest), *jobs, standalone]
+    counts = run_all(jobs, max(1, options.jobs))
+
+    for line in left_out:
+        print(f"Left out {line}")
+    counts["failed" if os.environ.get("CI") == "true" else "skipped"] += len(left_out)
+    print(summary(counts))
+    return 1 if counts["failed"] or not counts["passed"] else 0
+
+
+if __name__ == "__main__":
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda received, _: sys.exit(128 + received))
+    sys.exit(main())
