@@ -1,5 +1,6 @@
 """Stops concurrent requests and workers from overwriting each other."""
 
+from django_locking.cache import cache_update
 from django_locking.exceptions import (
     ConflictError,
     LockBackendError,
@@ -10,6 +11,7 @@ from django_locking.exceptions import (
     StaleObjectError,
     UnexpectedValueError,
 )
+from django_locking.retry import retry_on_conflict
 
 __all__ = [
     "ConflictError",
@@ -20,4 +22,6 @@ __all__ = [
     "LockingError",
     "StaleObjectError",
     "UnexpectedValueError",
+    "cache_update",
+    "retry_on_conflict",
 ]

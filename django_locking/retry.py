@@ -1,0 +1,224 @@
+"""Runs a function again when a rival's write made it fail."""
+
+import asyncio
+import inspect
+import random
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial, wraps
+from typing import Any, TypeVar, cast, overload
+
+from asgiref.sync import async_to_sync, iscoroutinefunction, sync_to_async
+from django.db import DEFAULT_DB_ALIAS, connections, router, transaction
+from django.db.models import Model, QuerySet
+
+from django_locking.db import conflicts
+from django_locking.db.locking_reads import for_update
+from django_locking.db.row_locks import begin_locked
+from django_locking.exceptions import LockTimeout, StaleObjectError, UnexpectedValueError
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_MOST_ATTEMPTS = 100
+# Failures that no rival's progress explains: more attempts would most likely end the same way.
+_MOST_FUTILE = 3
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.002, 0.05
+
+
+@overload
+def retry_on_conflict(function: F, /) -> F: ...
+@overload
+def retry_on_conflict(
+    *, attempts: int | None = None, on: Iterable[type[Exception]] = (), using: str | None = None
+) -> Callable[[F], F]: ...
+def retry_on_conflict(
+    function: Any = None,
+    /,
+    *,
+    attempts: int | None = None,
+    on: Iterable[type[Exception]] = (),
+    using: str | None = None,
+) -> Any:
+    """Run the function in a transaction on `using`, and again in a new one after a conflict.
+
+    It retries stale writes, deadlocks, serialization failures, SQLite's busy error and the
+    errors in `on`. The function must read the rows that it changes.
+    """
+    if attempts is not None and type(attempts) is not int:
+        raise TypeError(f"attempts must be a whole number, not {attempts!r}.")
+    if attempts is not None and attempts < 1:
+        raise ValueError(f"attempts must be 1 or more, not {attempts}.")
+    errors = tuple(on) if isinstance(on, Iterable) else (on,)
+    if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in errors):
+        raise TypeError(f"on must be a list of exception classes, not {on!r}.")
+    decorate = partial(_decorate, _Options(attempts, errors, using))
+    return decorate if function is None else decorate(function)
+
+
+@dataclass(frozen=True)
+class _Options:
+    attempts: int | None
+    on: tuple[type[Exception], ...]
+    using: str | None
+
+
+def _decorate(options: _Options, function: F) -> F:
+    if not callable(function):
+        raise TypeError(
+            f"@retry_on_conflict goes on a function, not on {function!r}. Its options are "
+            "keywords: @retry_on_conflict(attempts=5)."
+        )
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise TypeError(
+            "@retry_on_conflict can't go on a generator, whose body would run after the "
+            "transaction has ended. Return a list."
+        )
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return _Attempts(options).run(partial(function, *args, **kwargs))
+
+    async def acall(*args: Any, **kwargs: Any) -> Any:
+        return await _run_async(options, partial(function, *args, **kwargs))
+
+    return cast(F, wraps(function)(acall if iscoroutinefunction(function) else call))
+
+
+class _Attempts:
+    """One call of the decorated function."""
+
+    def __init__(self, options: _Options) -> None:
+        self.options = options
+        self.connection = connections[options.using or DEFAULT_DB_ALIAS]
+        self.contested: list[tuple[type[Model], Any]] = []
+        self.wait: float | None = None
+        self.made = self.futile = 0
+        self.committed = False
+
+    def run(self, function: Callable[[], Any]) -> Any:
+        outermost = self.connection.get_autocommit()
+        while True:
+            self.made += 1
+            entered = False
+            try:
+                with self._begin(outermost):
+                    entered = True
+                    if outermost:
+                        self.connection.on_commit(self._note_commit)
+                    return function()
+            except Exception as error:
+                # An error of an on_commit() callback comes after the work has landed.
+                if self.committed or not self._may_retry(error, outermost, entered):
+                    raise
+                if self._exhausted():
+                    error.add_note(self._last_words(error))
+                    raise
+                pause = not isinstance(error, StaleObjectError) or self.futile
+            if pause:
+                time.sleep(
+                    random.uniform(0, min(_FIRST_PAUSE * 2 ** min(self.made, 9), _LONGEST_PAUSE))
+                )
+
+    def _note_commit(self) -> None:
+        self.committed = True
+
+    def _begin(self, outermost: bool) -> AbstractContextManager[Any]:
+        """A retry first locks what it lost, so that it waits in line and can't lose that again."""
+        if self.made == 1 or not (outermost or self.contested):
+            return transaction.atomic(self.connection.alias)
+        model = self.contested[0][0] if self.contested else None
+        return begin_locked(self.connection, model, self.wait, self._lock_contested)[0]
+
+    def _lock_contested(self) -> None:
+        for model, pk in self.contested:
+            list(for_update(QuerySet(model), self.connection.alias).filter(pk=pk).order_by())
+
+    def _may_retry(self, error: Exception, outermost: bool, entered: bool) -> bool:
+        if isinstance(error, UnexpectedValueError):
+            return False
+        if isinstance(error, LockTimeout) and conflicts.is_sqlite_busy(error.__cause__):
+            self.wait = error.wait
+            self.futile += not entered
+            return outermost and (entered or error.wait is None)
+        if conflicts.is_aborted_by_rival(error) or conflicts.is_sqlite_busy(error):
+            # On SQLite a retry holds the write lock, so it waited its full time for a reader.
+            self.futile += self.made > 1 and self.connection.vendor == "sqlite"
+            return outermost
+        if not isinstance(error, (StaleObjectError, *self.options.on)):
+            return False
+        if not outermost and self.connection.needs_rollback:
+            return False
+        if not outermost and conflicts.reads_from_snapshot(self.connection):
+            error.add_note(
+                "Not retried: the outer transaction reads from a snapshot, so every attempt "
+                "would see the same old rows. Put @retry_on_conflict outside that transaction."
+            )
+            return False
+        return not isinstance(error, StaleObjectError) or self._contest(error)
+
+    def _contest(self, error: StaleObjectError) -> bool:
+        alias = self.options.using or router.db_for_write(error.model)
+        if alias != self.connection.alias:
+            error.add_note(
+                f"Not retried: the transaction did not cover the database {alias!r}, so writes "
+                f"there would be repeated. Use @retry_on_conflict(using={alias!r})."
+            )
+            return False
+        row = error.model, error.pk
+        if row in self.contested:
+            self.futile += 1
+        else:
+            self.contested.append(row)
+            self.contested.sort(key=lambda row: (row[0]._meta.db_table, row[1]))
+        return True
+
+    def _exhausted(self) -> bool:
+        if self.options.attempts is not None:
+            return self.made >= self.options.attempts
+        return self.made >= _MOST_ATTEMPTS or self.futile >= _MOST_FUTILE
+
+    def _last_words(self, error: Exception) -> str:
+        words = f"@retry_on_conflict gave up after attempt {self.made}."
+        if self.futile and isinstance(error, StaleObjectError):
+            words += (
+                " The copy was stale although its row was locked. Read the row inside the "
+                "function, from the write database, and save only one copy of it."
+            )
+        return words
+
+
+async def _run_async(options: _Options, function: Callable[[], Any]) -> Any:
+    """A thread holds the transaction, and async_to_sync() sends the body's queries to it."""
+    abandoned = False
+
+    async def body() -> Any:
+        # Cancelling the caller does not stop the thread.
+        if abandoned:
+            raise asyncio.CancelledError
+        return await function()
+
+    def run() -> Any:
+        return _Attempts(options).run(async_to_sync(body))
+
+    def run_and_disconnect() -> Any:
+        try:
+            return run()
+        finally:
+            connections.close_all()
+
+    # Tasks share one thread and its connections, so the transaction needs a thread of its own,
+    # unless it is part of one that the caller has open.
+    thread = ThreadPoolExecutor(1, "retry_on_conflict")
+    try:
+        if await sync_to_async(_in_transaction)():
+            return await sync_to_async(run)()
+        return await sync_to_async(run_and_disconnect, thread_sensitive=False, executor=thread)()
+    finally:
+        abandoned = True
+        thread.shutdown(wait=False)
+
+
+def _in_transaction() -> bool:
+    return any(connection.in_atomic_block for connection in connections.all(initialized_only=True))
