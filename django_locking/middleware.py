@@ -1,0 +1,57 @@
+"""Answers for the errors that mean "someone else was there", which are no fault of the server."""
+
+import logging
+from http import HTTPStatus
+
+from django.http import HttpRequest, HttpResponse, JsonResponse
+from django.template import TemplateDoesNotExist, loader
+from django.utils.cache import add_never_cache_headers, patch_vary_headers
+from django.utils.deprecation import MiddlewareMixin
+from django.utils.html import format_html
+from django.utils.translation import gettext_lazy as _
+
+from django_locking.display import printable
+from django_locking.exceptions import ConflictError, LockTimeout
+
+logger = logging.getLogger(__name__)
+
+# The errors' own messages name rows, values, locks and hosts, so clients get these instead.
+CONFLICT = _("Someone else changed this in the meantime. Load it again and repeat your change.")
+BUSY = _("Someone else is working on this right now. Try again in a moment.")
+
+PAGE = (
+    '<!doctype html><meta name="viewport" content="width=device-width">'
+    "<title>{status} {phrase}</title><h1>{phrase}</h1><p>{detail}</p>"
+)
+
+
+class LockingErrorMiddleware(MiddlewareMixin):
+    """Turns a view's uncaught ConflictError into 409, and LockTimeout into 503."""
+
+    retry_after = 1
+
+    def process_exception(self, request: HttpRequest, error: Exception) -> HttpResponse | None:
+        if isinstance(error, ConflictError):
+            response = _respond(request, HTTPStatus.CONFLICT, str(CONFLICT))
+        elif isinstance(error, LockTimeout):
+            response = _respond(request, HTTPStatus.SERVICE_UNAVAILABLE, str(BUSY))
+            response["Retry-After"] = self.retry_after
+        else:
+            return None
+        logger.warning("%s: %s", printable(request.path), printable(error))
+        patch_vary_headers(response, ["Accept"])
+        add_never_cache_headers(response)
+        return response
+
+
+def _respond(request: HttpRequest, status: HTTPStatus, detail: str) -> HttpResponse:
+    # JSON wins a tie: a browser asks for HTML by name, while scripts send */*.
+    if request.get_preferred_type(["application/json", "text/html"]) != "text/html":
+        return JsonResponse({"detail": detail}, status=status)
+    try:
+        template = loader.get_template(f"{status}.html")
+    except TemplateDoesNotExist:
+        page: str = format_html(PAGE, status=status, phrase=status.phrase, detail=detail)
+    else:
+        page = template.render({"detail": detail}, request)
+    return HttpResponse(page, status=status)
