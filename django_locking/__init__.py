@@ -1,6 +1,7 @@
 """Stops concurrent requests and workers from overwriting each other."""
 
 from django_locking.cache import cache_update
+from django_locking.db.versions.overwrite import allow_overwrite
 from django_locking.exceptions import (
     ConflictError,
     LockBackendError,
@@ -22,6 +23,7 @@ __all__ = [
     "LockingError",
     "StaleObjectError",
     "UnexpectedValueError",
+    "allow_overwrite",
     "cache_update",
     "retry_on_conflict",
 ]

@@ -1,0 +1,1 @@
+"""The parts of versioning that reach into Django's private API or write SQL."""

@@ -1,0 +1,213 @@
+"""Checks the writes that an instance makes."""
+
+from collections.abc import Iterable
+from contextlib import nullcontext
+from typing import Any, Self
+
+from django.db import connections, router, transaction
+from django.db.models import Model
+from django.db.models.deletion import Collector
+
+from django_locking.db.versions import copies
+from django_locking.db.versions.journal import record_write
+from django_locking.db.versions.overwrite import allow_overwrite, overwriting
+from django_locking.db.versions.scheme import Scheme
+from django_locking.db.versions.statements import Values, delete_if_current, update_if_current
+from django_locking.exceptions import StaleObjectError
+
+
+def stale_error(instance: Any, kind: type[StaleObjectError] = StaleObjectError) -> StaleObjectError:
+    scheme, message = instance._meta.version_scheme, None
+    if copies.is_new(instance, scheme):
+        message = (
+            f"This {instance._meta.label} was not read from row {instance.pk!r}, so writing it "
+            "could undo changes that it has never seen, and nothing was written. Read the row and "
+            "change that copy, use update(), or write inside `with allow_overwrite():`."
+        )
+    return kind(type(instance), instance.pk, instance.__dict__.get(scheme.name), message)
+
+
+class _Refused(StaleObjectError):
+    """The instance's own save was refused, and not one that a signal receiver made."""
+
+
+class _Recorder:
+    """Stands in for the queryset of refresh_from_db(), which does not tell what it loaded."""
+
+    def __init__(self, queryset: Any) -> None:
+        self.result = queryset
+
+    def __getattr__(self, name: str) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self.result = getattr(self.result, name)(*args, **kwargs)
+            return self.result if name == "get" else self
+
+        return call
+
+
+class CheckedWrites(Model):
+    """Sits directly above Model in a versioned model's MRO, under every override of the user's."""
+
+    _meta: Any
+
+    class Meta:
+        abstract = True
+
+    @classmethod
+    def from_db(cls, db: Any, field_names: Any, values: Any, **kwargs: Any) -> Self:
+        instance = super().from_db(db, field_names, values, **kwargs)
+        copies.note_read(instance, cls._meta.version_scheme, db)
+        return instance
+
+    def __getstate__(self) -> dict[str, Any]:
+        scheme = self._meta.version_scheme
+        copies.settle(self, scheme.name)
+        state: dict[str, Any] = super().__getstate__()
+        copies.prepare_pickle(self, scheme, state["_state"])
+        return state
+
+    def refresh_from_db(
+        self, using: str | None = None, fields: Any = None, from_queryset: Any = None
+    ) -> None:
+        scheme = self._meta.version_scheme
+        if from_queryset is None:
+            from_queryset = type(self)._base_manager.db_manager(using, hints={"instance": self})
+        source: Any = _Recorder(from_queryset)
+        copies.settle(self, scheme.name)
+        version = self.__dict__.get(scheme.name)
+        super().refresh_from_db(using, fields, source)
+        if isinstance(source.result, Model):
+            copies.note_refresh(self, scheme, source.result, version)
+
+    def save_base(  # type: ignore[override]
+        self,
+        raw: bool = False,
+        force_insert: Any = False,
+        force_update: bool = False,
+        using: str | None = None,
+        update_fields: Any = None,
+    ) -> None:
+        using = using or router.db_for_write(type(self), instance=self)
+        # The version's table comes first, so a refused save has written nothing and needs no
+        # savepoint. That does not hold below a parent that has no version.
+        writes_first = self._meta.version_scheme.unversioned_parents
+        try:
+            with transaction.atomic(using) if writes_first else nullcontext():
+                super().save_base(raw, force_insert, force_update, using, update_fields)
+        except _Refused:
+            # Django dooms the transaction on any error in a save, but no SQL has failed.
+            connections[using].needs_rollback = False
+            raise stale_error(self) from None
+
+    def _save_table(
+        self,
+        raw: bool = False,
+        cls: Any = None,
+        force_insert: Any = False,
+        force_update: bool = False,
+        using: Any = None,
+        update_fields: Any = None,
+    ) -> bool:
+        scheme = self._meta.version_scheme
+        # A fixture is meant to replace the row. It calls Model.save_base(), past the one above.
+        with allow_overwrite() if raw else nullcontext():
+            updated: bool = super()._save_table(  # type: ignore[misc]
+                raw, cls, force_insert, force_update, using, update_fields
+            )
+        if cls is scheme.root:
+            if not updated:
+                copies.note_insert(self, scheme, connections[using])
+        elif raw:
+            # It writes a child's table and leaves the parents' alone.
+            if updated:
+                _raise_version(self, scheme, using)
+        elif not updated:
+            self._state.version_key = self.pk  # type: ignore[attr-defined]
+        return updated
+
+    def _do_insert(self, manager: Any, *args: Any, **kwargs: Any) -> Any:
+        scheme = self._meta.version_scheme
+        if manager.model is scheme.root:
+            copies.prepare_insert(self, scheme)
+        return super()._do_insert(manager, *args, **kwargs)  # type: ignore[misc]
+
+    def _do_update(
+        self,
+        base_qs: Any,
+        using: str,
+        pk_val: Any,
+        values: Values,
+        update_fields: Iterable[str] | None,
+        forced_update: Any,
+        *returning: Any,
+    ) -> Any:
+        """Django 6 adds `returning` and wants a list of rows. 5.2 only tests the result's truth."""
+        scheme = self._meta.version_scheme
+        if base_qs.model is not scheme.root or not scheme.guards(update_fields):
+            return super()._do_update(  # type: ignore[misc]
+                base_qs, using, pk_val, values, update_fields, forced_update, *returning
+            )
+        connection = connections[using]
+        connection.validate_no_broken_transaction()
+        values = [entry for entry in values if entry[0] is not scheme.field]
+        if base_qs.query.where and not base_qs.filter(pk=pk_val).exists():
+            pass  # A base manager that filters hides the row, as it does in plain Django.
+        elif (version := copies.seen_version(self, scheme, using)) is not None:
+            result: Any = None
+            if not any(returning) and not self._meta.base_manager_name:
+                result = update_if_current(connection, scheme, pk_val, version, values) and [()]
+            if result is None:
+                row = _unfiltered(base_qs).filter(pk=pk_val, **{scheme.name: version})
+                result = row._update([*values, (scheme.field, None, version + 1)], *returning)
+            if result:
+                copies.note_write(self, scheme, connection, version + 1)
+                return result
+        row = base_qs.filter(pk=pk_val)
+        if overwriting():
+            with transaction.atomic(using, savepoint=False):
+                result = row._update([*values, (scheme.field, None, scheme.raised)], *returning)
+                record_write(connection, scheme.root)
+                if result and scheme.is_whole(self, update_fields):
+                    version = row.values_list(scheme.name, flat=True).get()
+                    copies.note_write(self, scheme, connection, version)
+            return result
+        if copies.is_new(self, scheme) and not row.exists():
+            return []
+        raise stale_error(self, _Refused)
+
+    def delete(self, using: Any = None, keep_parents: bool = False) -> tuple[int, dict[str, int]]:
+        scheme = self._meta.version_scheme
+        if not self._is_pk_set() or (overwriting() and not keep_parents):  # type: ignore[attr-defined]
+            return super().delete(using, keep_parents)
+        using = using or router.db_for_write(type(self), instance=self)
+        connection, key = connections[using], scheme.key(self)
+        version = copies.seen_version(self, scheme, using)
+        collector = Collector(using=using, origin=self)
+        if version is not None and collector.can_fast_delete(self):  # type: ignore[arg-type]
+            with transaction.mark_for_rollback_on_error(using):
+                deleted = delete_if_current(connection, scheme, key, version)
+            if deleted:
+                setattr(self, self._meta.pk.attname, None)
+                return 1, {self._meta.label: 1}
+            version = None
+        if version is not None or overwriting():
+            collector.collect([self], keep_parents=keep_parents)
+            with transaction.atomic(using, savepoint=False):
+                # Raising the version locks the row before any signal or cascade, and tells the
+                # other copies of a parent that is kept.
+                if version is not None and update_if_current(connection, scheme, key, version, []):
+                    copies.note_write(self, scheme, connection, version + 1)
+                    return collector.delete()
+                if overwriting():
+                    _raise_version(self, scheme, using)
+                    return collector.delete()
+        raise stale_error(self)
+
+
+def _unfiltered(queryset: Any) -> Any:
+    return type(queryset)(queryset.model, using=queryset._db, hints=queryset._hints)
+
+
+def _raise_version(instance: Model, scheme: Scheme, using: str) -> None:
+    scheme.rows(using).filter(pk=scheme.key(instance)).update(**{scheme.name: scheme.raised})
+    record_write(connections[using], scheme.root)

@@ -1,0 +1,25 @@
+"""The explicit way past the version check."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+# A task gets a copy of its creator's context and may outlive the block. The copy holds the same
+# list, so emptying it ends the permission there too.
+_permission: ContextVar[list[bool] | None] = ContextVar("allow_overwrite", default=None)
+
+
+@contextmanager
+def allow_overwrite() -> Iterator[None]:
+    """Let this thread or task write from stale copies. The writes still raise the version."""
+    permission = [True]
+    token = _permission.set(permission)
+    try:
+        yield
+    finally:
+        permission.clear()
+        _permission.reset(token)
+
+
+def overwriting() -> bool:
+    return bool(_permission.get())

@@ -1,0 +1,69 @@
+"""What versioning needs to know about one model."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from django.db.models import F, Field, Model, QuerySet
+
+
+class Scheme:
+    def __init__(self, model: type[Model], field: "Field[Any, Any]") -> None:
+        meta = model._meta
+        self.field = field
+        self.name = field.attname
+        self.raised = F(field.name) + 1
+        # The model whose table holds the version. With multi-table inheritance, a parent.
+        self.root: Any = field.model._meta.concrete_model
+        self.unversioned_parents = [
+            parent for parent in meta.get_parent_list() if field not in parent._meta.fields
+        ]
+        declared = getattr(model, "unversioned_fields", ())
+        listed = {declared} if isinstance(declared, str) else set(declared)
+        self.unversioned = frozenset(
+            name
+            for other in meta.concrete_fields
+            if other is not field and listed & {other.name, other.attname}
+            for name in (other.name, other.attname)
+        )
+        keys = {key for owner in (model, *meta.get_parent_list()) for key in owner._meta.pk_fields}
+        self.guarded = [
+            other
+            for other in meta.concrete_fields
+            if not (other is field or other in keys or other.generated)
+            and other.name not in self.unversioned
+        ]
+
+    def guards(self, names: Iterable[str] | None) -> bool:
+        """Whether a write to these fields (None: to all) is checked and raises the version."""
+        return names is None or not self.unversioned.issuperset(names)
+
+    def is_whole(self, instance: Model, names: Iterable[str] | None) -> bool:
+        """Whether these fields (None: all) include every guarded value that the copy holds."""
+        if names is None:
+            return True
+        listed = set(names)
+        return all(
+            field.name in listed or field.attname in listed
+            for field in self.guarded
+            if field.attname in instance.__dict__
+        )
+
+    def key(self, instance: Model) -> Any:
+        """The copy's primary key in the version's table, as the database would return it."""
+        pk = self.root._meta.pk
+        return clean_key(self.root, getattr(instance, pk.attname))
+
+    def rows(self, using: str) -> QuerySet[Any]:
+        """The version's table, with no manager's filter and without raising the version."""
+        return QuerySet(self.root, using=using)
+
+
+def scheme_of(model: type[Model] | Model) -> Scheme | None:
+    return getattr(model._meta, "version_scheme", None)
+
+
+def clean_key(model: type[Model], key: Any) -> Any:
+    fields = model._meta.pk_fields
+    if not isinstance(key, (tuple, list)):
+        return fields[0].to_python(key)
+    return tuple(field.to_python(part) for field, part in zip(fields, key, strict=True))

@@ -1,0 +1,180 @@
+"""Raises the version in the writes that a queryset makes."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from typing import Any, Self, TypeVar
+
+from django.db import connections, transaction
+from django.db.models import BigIntegerField, Model
+from django.db.models.functions import Greatest
+
+from django_locking.db.versions import copies
+from django_locking.db.versions.instances import stale_error
+from django_locking.db.versions.journal import record_write
+from django_locking.db.versions.overwrite import overwriting
+from django_locking.db.versions.querysets import always_load, forget_results, write_alias
+from django_locking.db.versions.scheme import Scheme, scheme_of
+from django_locking.db.versions.statements import for_update, lock_versions
+from django_locking.db.versions.upserts import RaisingUpserts
+from django_locking.models.locking import LockingQuerySet
+
+M = TypeVar("M", bound=Model, covariant=True)
+
+
+class VersionedQuerySet(RaisingUpserts, LockingQuerySet[M]):
+    """Every manager of a versioned model yields one of these, mixed into its own queryset class."""
+
+    def only(self, *fields: Any) -> Self:
+        return self._with_version(super().only(*fields))
+
+    def defer(self, *fields: Any) -> Self:
+        return self._with_version(super().defer(*fields))
+
+    def _with_version(self, queryset: Self) -> Self:
+        # A version that is loaded later could be newer than the values that came first.
+        scheme = scheme_of(self.model)
+        return queryset if scheme is None else always_load(queryset, scheme.name)
+
+    def update(self, **kwargs: Any) -> int:
+        scheme = scheme_of(self.model)
+        if scheme is None or not scheme.guards(kwargs):
+            return super().update(**kwargs)
+        using, raised = write_alias(self), scheme.raised
+        if scheme.name in kwargs:
+            raised = Greatest(raised, kwargs.pop(scheme.name), output_field=BigIntegerField())
+        # The version goes last, because MySQL's assignments see the ones before them.
+        version = {scheme.name: raised}
+        if self.model._meta.concrete_model is scheme.root or self.query.is_sliced:
+            count = super().update(**kwargs, **version)
+            record_write(connections[using], scheme.root)
+            return count
+        return self._update_child(scheme, using, kwargs, version)
+
+    def _update_child(
+        self, scheme: Scheme, using: str, values: dict[str, Any], version: dict[str, Any]
+    ) -> int:
+        """Django updates several tables by reading the keys first, so the rows must be locked."""
+        pk = scheme.root._meta.pk.name
+        in_root = not values or any(
+            self.model._meta.get_field(name).model is scheme.root for name in values
+        )
+        with transaction.atomic(using, savepoint=False):
+            matching = self.using(using).order_by().values(pk)
+            locking = for_update(scheme, using).filter(pk__in=matching)
+            keys = list(locking.values_list("pk", flat=True))
+            rows = super(VersionedQuerySet, self.using(using).filter(**{f"{pk}__in": keys}))
+            count: int = rows.update(**values, **(version if in_root else {}))
+            if count and not in_root:
+                scheme.rows(using).filter(pk__in=keys).update(**version)
+            record_write(connections[using], scheme.root)
+        forget_results(self)
+        return count
+
+    def bulk_update(
+        self, objs: Iterable[M], fields: Iterable[str], batch_size: int | None = None
+    ) -> int:
+        scheme, objs, fields = scheme_of(self.model), list(objs), list(fields or ())
+        # set_RELATED_order() passes instances that it made up, and writes nothing but the order.
+        if scheme is None or not scheme.guards(fields) or fields == ["_order"]:
+            return super().bulk_update(objs, fields, batch_size)
+        # Django's own checks of the arguments come before any lock.
+        super().bulk_update([obj for obj in objs if _has_no_key(obj)], fields, batch_size)
+        if not objs:
+            return 0
+        using, objs = write_alias(self), list({id(obj): obj for obj in objs}.values())
+        fields = [name for name in fields if name != scheme.name] or fields
+        batch = Batch(scheme, using, objs)
+        with transaction.atomic(using, savepoint=False):
+            batch.lock()
+            if not batch.refused:
+                count = super().bulk_update(objs, fields, batch_size)
+                batch.written(fields, every_row=count == len(objs))
+                return count
+        raise stale_error(batch.refused[0])
+
+    def bulk_create(
+        self,
+        objs: Iterable[M],
+        batch_size: int | None = None,
+        ignore_conflicts: bool = False,
+        update_conflicts: bool = False,
+        update_fields: Collection[str] | None = None,
+        unique_fields: Collection[str] | None = None,
+    ) -> list[M]:
+        scheme, objs, create = scheme_of(self.model), list(objs), super().bulk_create
+        if scheme is not None and update_fields:
+            update_fields = [name for name in update_fields if name != scheme.name]
+        options = batch_size, ignore_conflicts, update_conflicts, update_fields, unique_fields
+        if scheme is None or not objs:
+            return create(objs, *options)
+        using = write_alias(self)
+        connection, unsure = connections[using], ignore_conflicts or update_conflicts
+        new, read = [], []
+        for obj in objs:
+            (read if unsure and not copies.is_new(obj, scheme) else new).append(obj)
+        for obj in new:
+            copies.prepare_insert(obj, scheme)
+        if read:
+            batch = Batch(scheme, using, read)
+            with transaction.atomic(using, savepoint=False):
+                batch.lock()
+                # A write that is not checked may still not bring a deleted row back.
+                checked = update_conflicts and scheme.guards(update_fields)
+                refused = [obj for obj in batch.refused if checked or batch.is_gone(obj)]
+                if not refused:
+                    create(objs, *options)
+                    batch.written(update_fields or (), every_row=False)
+            if refused:
+                raise stale_error(refused[0])
+        else:
+            create(objs, *options)
+        record_write(connection, scheme.root)
+        for obj in new:
+            if unsure:
+                copies.note_unsure_insert(obj, scheme)
+            else:
+                copies.note_insert(obj, scheme, connection)
+        return objs
+
+
+def _has_no_key(obj: Model) -> bool:
+    return obj.pk is None or (isinstance(obj.pk, tuple) and None in obj.pk)
+
+
+class Batch:
+    """Copies whose rows are written by statements that can't test each version."""
+
+    def __init__(self, scheme: Scheme, using: str, objs: Iterable[Model]) -> None:
+        self.scheme, self.using = scheme, using
+        self.copies = [
+            (obj, scheme.key(obj), copies.seen_version(obj, scheme, using)) for obj in objs
+        ]
+        self.refused: list[Model] = []
+        self.versions: dict[Any, int] = {}
+
+    def lock(self) -> None:
+        """Lock the rows and find the copies that may not write them. Needs a transaction."""
+        self.versions = lock_versions(self.scheme, self.using, {key for _, key, _ in self.copies})
+        unclaimed = dict(self.versions)
+        for obj, key, seen in self.copies:
+            # Of two copies of one row, the second is stale once the first has written.
+            if (seen is None or unclaimed.pop(key, None) != seen) and not overwriting():
+                self.refused.append(obj)
+
+    def is_gone(self, obj: Model) -> bool:
+        return self.scheme.key(obj) not in self.versions
+
+    def written(self, fields: Iterable[str], *, every_row: bool) -> None:
+        """Move on the copies that were current, and those that overwrote all that they hold."""
+        scheme, connection, before = self.scheme, connections[self.using], self.versions
+        if every_row and len(before) == len(self.copies):
+            after = {key: version + 1 for key, version in before.items()}
+        else:
+            after = lock_versions(scheme, self.using, before)
+        unclaimed = {key for key, version in after.items() if version != before[key]}
+        for obj, key, seen in self.copies:
+            if key in unclaimed:
+                unclaimed.remove(key)
+                if seen == before[key] or (overwriting() and scheme.is_whole(obj, fields)):
+                    copies.note_write(obj, scheme, connection, after[key])
