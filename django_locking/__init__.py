@@ -12,10 +12,18 @@ from django_locking.exceptions import (
     StaleObjectError,
     UnexpectedValueError,
 )
+from django_locking.locks.api import Lock, lock, run_once, semaphore
+from django_locking.locks.inspection import HeldLock, force_release, held_locks
+from django_locking.locks.lease import Lease
+from django_locking.locks.ledger import Holder
 from django_locking.retry import retry_on_conflict
 
 __all__ = [
     "ConflictError",
+    "HeldLock",
+    "Holder",
+    "Lease",
+    "Lock",
     "LockBackendError",
     "LockError",
     "LockLost",
@@ -25,5 +33,10 @@ __all__ = [
     "UnexpectedValueError",
     "allow_overwrite",
     "cache_update",
+    "force_release",
+    "held_locks",
+    "lock",
     "retry_on_conflict",
+    "run_once",
+    "semaphore",
 ]

@@ -2,7 +2,11 @@ from importlib import import_module
 from importlib.util import find_spec
 
 from django.apps import AppConfig
+from django.db import connections
+from django.db.backends.signals import connection_created
 from django.utils.translation import gettext_lazy as _
+
+from django_locking.locks import guard
 
 
 class LockingConfig(AppConfig):
@@ -10,5 +14,9 @@ class LockingConfig(AppConfig):
     verbose_name = _("Locking")
 
     def ready(self) -> None:
+        import_module("django_locking.checks.locks")
+        connection_created.connect(guard.install)
+        for connection in connections.all(initialized_only=True):
+            guard.install(connection)
         if find_spec("rest_framework"):
             import_module("django_locking.serializers")

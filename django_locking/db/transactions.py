@@ -1,7 +1,7 @@
 """Tells observers how a connection's transaction and its savepoints end.
 
 Django has on_commit() only: nothing runs before a commit, where a lost lease must stop it, or
-after a rollback. So the first observer of a connection wraps five methods of that one object.
+after a rollback. So the first observer of a connection wraps a few methods of that one object.
 """
 
 from collections.abc import Callable, Hashable
@@ -27,10 +27,24 @@ class Observer:
 
 def observers(connection: BaseDatabaseWrapper) -> dict[Hashable, Any]:
     """The observers of the open transaction, under keys of their own choice. Emptied at its end."""
-    watch = connection.__dict__.get("locking_watch")
+    return _watch(connection).observers
+
+
+def once_usable(connection: BaseDatabaseWrapper, callback: Callable[[], None]) -> None:
+    """For finished(): hold back code that might query until atomic() has left its transaction."""
+    if connection.autocommit or connection.in_atomic_block or not _watch(connection).by_atomic:
+        callback()
+    else:
+        _watch(connection).held_back.append(callback)
+
+
+def _watch(connection: BaseDatabaseWrapper) -> "_Watch":
+    watch: _Watch | None = connection.__dict__.get("locking_watch")
     if watch is None:
         watch = connection.__dict__["locking_watch"] = _Watch(connection)
-    return watch.observers
+    if not watch.observers and connection.in_atomic_block:
+        watch.by_atomic = connection.commit_on_exit
+    return watch
 
 
 def position(connection: BaseDatabaseWrapper) -> int:
@@ -48,14 +62,33 @@ def depth_of_test_case(connection: BaseDatabaseWrapper) -> int:
     return sum(block._from_testcase for block in connection.atomic_blocks)  # type: ignore[attr-defined]
 
 
+def outermost_savepoint(connection: BaseDatabaseWrapper) -> str | None:
+    """Inside a TestCase, the savepoint that stands for the transaction of the code under test."""
+    depth = depth_of_test_case(connection)
+    savepoints: list[str | None] = connection.savepoint_ids[depth - 1 :]  # type: ignore[assignment]
+    return savepoints[0] if depth and savepoints else None
+
+
 class _Watch:
     def __init__(self, connection: BaseDatabaseWrapper) -> None:
         self.connection = connection
         self.observers: dict[Hashable, Observer] = {}
+        self.by_atomic = False
+        self.held_back: list[Callable[[], None]] = []
+        wrapped = partial(self._set_autocommit, connection.set_autocommit)
+        connection.set_autocommit = wrapped  # type: ignore[method-assign]
         for name in ("commit", "savepoint_commit"):
             setattr(connection, name, partial(self._commit, getattr(connection, name)))
         for name in ("rollback", "savepoint_rollback", "close"):
             setattr(connection, name, partial(self._roll_back, name, getattr(connection, name)))
+
+    def _set_autocommit(self, set_autocommit: Callable[..., None], *args: Any, **kw: Any) -> None:
+        self.by_atomic = False
+        try:
+            set_autocommit(*args, **kw)
+        finally:
+            while self.held_back:
+                self.held_back.pop(0)()
 
     def _commit(self, commit: Callable[..., None], sid: str | None = None) -> None:
         connection, arguments = self.connection, () if sid is None else (sid,)
@@ -64,7 +97,7 @@ class _Watch:
         # PostgreSQL answers the COMMIT of a failed transaction with a silent rollback.
         sound = connection.vendor != "postgresql" or (
             connection.connection is not None
-            and connection.connection.pgconn.transaction_status != _POSTGRESQL_FAILED_TRANSACTION
+            and connection.connection.info.transaction_status != _POSTGRESQL_FAILED_TRANSACTION
         )
         try:
             if sound:

@@ -1,0 +1,58 @@
+"""The back ends that the LOCKS setting names."""
+
+from typing import Any
+
+from django.conf import settings
+from django.core.exceptions import ImproperlyConfigured
+from django.core.signals import setting_changed
+from django.dispatch import receiver
+from django.utils.module_loading import import_string
+
+from django_locking.backends.base import Backend
+from django_locking.db.process import PerProcess
+
+DEFAULT = {"default": {"BACKEND": "django_locking.backends.database.DatabaseBackend"}}
+
+_backends = PerProcess[dict[str, Backend]](dict)
+
+
+def _configured() -> dict[str, Any]:
+    configured = getattr(settings, "LOCKS", {})
+    if not isinstance(configured, dict):
+        raise ImproperlyConfigured(f"LOCKS must be a dict, such as {DEFAULT!r}.")
+    return {**DEFAULT, **configured}
+
+
+def aliases() -> list[str]:
+    return list(_configured())
+
+
+def get_backend(alias: str) -> Backend:
+    backends = _backends()
+    return backends.get(alias) or backends.setdefault(alias, _create(alias))
+
+
+def _create(alias: str) -> Backend:
+    if alias not in _configured():
+        raise ImproperlyConfigured(f"There is no back end {alias!r} in LOCKS, only {aliases()}.")
+    entry = _configured()[alias]
+    if (
+        not isinstance(entry, dict)
+        or not isinstance(entry.get("BACKEND"), str)
+        or not isinstance(entry.get("OPTIONS", {}), dict)
+        or entry.keys() - {"BACKEND", "OPTIONS"}
+    ):
+        raise ImproperlyConfigured(
+            f'LOCKS[{alias!r}] must look like {{"BACKEND": "dotted.path", "OPTIONS": {{...}}}}.'
+        )
+    try:
+        backend_class: type[Backend] = import_string(entry["BACKEND"])
+    except ImportError as error:
+        raise ImproperlyConfigured(f"LOCKS[{alias!r}] can't be loaded: {error}") from error
+    return backend_class(alias, entry.get("OPTIONS", {}))
+
+
+@receiver(setting_changed)
+def _forget(*, setting: str, **kwargs: Any) -> None:
+    if setting in ("LOCKS", "CACHES"):
+        _backends().clear()

@@ -1,0 +1,8 @@
+-- Freed names are deleted at once; this finds those whose holders and waiters died.
+local now = clock()
+local fields = redis.call('HRANDFIELD', locks, 256, 'WITHVALUES')
+for index = 1, #fields, 2 do
+  if fields[index] ~= '' and not is_live(fields[index + 1], now) then
+    redis.call('HDEL', locks, fields[index])
+  end
+end

@@ -1,0 +1,1 @@
+return string.format('%d ', clock()) .. (redis.call('HGET', locks, ARGV[1]) or '')

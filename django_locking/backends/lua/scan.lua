@@ -1,0 +1,1 @@
+return {clock(), redis.call('HSCAN', locks, ARGV[1], 'COUNT', ARGV[2])}

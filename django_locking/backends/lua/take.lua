@@ -1,0 +1,10 @@
+local name, token, terms, duration = unpack(ARGV)
+local now = clock()
+local record, highest = unpack(redis.call('HMGET', locks, name, ''))
+if record and is_live(record, now) then
+  return 0
+end
+local fence = math.max(now, (highest or 0) + 1)
+record = string.format('0 %d %d %d 0 %s\n%s\n', fence, now, now + duration, token, terms)
+redis.call('HSET', locks, name, record, '', string.format('%d', fence))
+return fence

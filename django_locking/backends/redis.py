@@ -1,0 +1,129 @@
+"""Locks in one Redis hash, reached through the settings of a django-redis cache."""
+
+import hashlib
+import time
+from collections.abc import Iterable, Sequence
+from functools import cache, partial
+from importlib.resources import files
+from itertools import chain
+from typing import Any
+
+from django.core.checks import CheckMessage, Error
+from django.core.exceptions import ImproperlyConfigured
+
+from django_locking.backends.base import Backend, Record
+from django_locking.db.pool import Pool
+
+try:
+    from django_locking.backends.redis_link import REDIS_ERRORS, RedisLink, dedicated_pool
+except ImportError as error:
+    raise ImproperlyConfigured(
+        f"Redis locks need the `redis` extra of django-orm-locking (django-redis): {error}"
+    ) from error
+
+# An idle Redis ends a blocking pop only on its own tick, so shorter pauses are slept instead.
+SERVER_TICK = 0.1
+SCAN_COUNT = 2000
+# Further waiters of one process poll, so that connections stay bounded.
+BLOCKING_WAITERS = 16
+
+
+class RedisBackend(Backend):
+    option_defaults = {"CACHE": "locks", "ALLOW_SHARED": False, "KEY": "django_locking"}
+
+    def __init__(self, alias: str, options: dict[str, Any]) -> None:
+        super().__init__(alias, options)
+        source = dedicated_pool(alias, self.options["CACHE"], self.options["ALLOW_SHARED"])
+        self._key: str = self.options["KEY"]
+        connections = partial(
+            Pool,
+            f"Redis, cache {self.options['CACHE']!r}",
+            partial(RedisLink, source, self.timeout),
+            REDIS_ERRORS,
+            timeout=self.timeout,
+        )
+        self._execute = connections(size=8, idle_limit=30).execute
+        # Waiters block, so they have connections of their own.
+        self._block = connections(size=BLOCKING_WAITERS, idle_limit=3).execute
+        self._blocked: set[str] = set()
+
+    def _run(self, script: str, *arguments: str | int) -> Any:
+        return self._execute(_script(script), 1, self._key, *arguments)
+
+    def take(self, name: str, token: str, terms: str, duration: int) -> int | None:
+        return self._run("take", name, token, terms, duration) or None
+
+    def extend(self, grants: Sequence[tuple[str, str]], duration: int) -> int:
+        return int(self._run("extend", duration, *chain.from_iterable(grants)))
+
+    def free(self, name: str, token: str) -> bool:
+        return bool(self._run("free", name, token))
+
+    def read(self, name: str) -> Record | None:
+        now, stored = self._run("read", name).split(" ", 1)
+        return _parse(name, int(now), stored) if stored else None
+
+    def swap(self, old: Record, new: Record, wake: Sequence[str]) -> bool:
+        # Without claims the record goes; the hash remembers the highest fence.
+        stored = "{} {} {} {} {} {}\n{}\n{}".format(*new[2:]) if new.token or new.crowd else ""
+        return bool(
+            self._run("swap", old.name, f"{old.revision} {old.fence} ", stored, new.fence, *wake)
+        )
+
+    def scan(self) -> Iterable[Record]:
+        records, cursor = {}, None
+        while cursor != "0":
+            now, (cursor, fields) = self._run("scan", cursor or "0", SCAN_COUNT)
+            for name, stored in zip(fields[::2], fields[1::2], strict=True):
+                if name:
+                    records[name] = _parse(name, now, stored)
+        return records.values()
+
+    def prune(self) -> None:
+        self._run("prune")
+
+    def pause(self, token: str, poll: float, limit: float) -> None:
+        if limit < 2 * SERVER_TICK or len(self._blocked) >= BLOCKING_WAITERS:
+            return time.sleep(poll)
+        self._blocked.add(token)
+        try:
+            block = min(limit - SERVER_TICK, self.timeout / 2)
+            self._block("BLPOP", f"{self._key}:wake:{token}", f"{block:.3f}")
+        finally:
+            self._blocked.discard(token)
+
+    def check_deployment(self) -> list[CheckMessage]:
+        lines = self._execute("INFO", "memory").split()
+        if "maxmemory:0" in lines or not any("maxmemory_policy:allkeys" in line for line in lines):
+            return []
+        return [
+            Error(
+                f"The Redis of LOCKS[{self.alias!r}] may evict any key, held locks too.",
+                hint="Set its maxmemory-policy to noeviction or to a volatile-* policy.",
+                id="django_locking.E103",
+            )
+        ]
+
+
+def _parse(name: str, now: int, stored: str) -> Record:
+    head, terms, crowd = stored.split("\n", 2)
+    revision, fence, since, expires, crowd_expires, token = head.split(" ")
+    return Record(
+        name,
+        now,
+        int(revision),
+        int(fence),
+        int(since),
+        int(expires),
+        int(crowd_expires),
+        token,
+        terms,
+        crowd,
+    )
+
+
+@cache
+def _script(name: str) -> tuple[str, str]:
+    folder = files("django_locking.backends") / "lua"
+    source = (folder / "common.lua").read_text() + (folder / f"{name}.lua").read_text()
+    return hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest(), source

@@ -1,0 +1,196 @@
+"""One autocommit connection per vendor, with a time limit on every call.
+
+Django's cursor can't serve here: it has no time limit on PostgreSQL, and it shows up in the
+caller's query counts and execute wrappers.
+"""
+
+import atexit
+import math
+import selectors
+import sqlite3
+import time
+from contextlib import closing
+from contextvars import Context
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+from django.apps import apps
+from django.db import connections
+from django.db.backends.base.base import BaseDatabaseWrapper
+
+
+class Reply(NamedTuple):
+    rows: list[tuple[Any, ...]]
+    changed: int
+
+
+class SqlLink:
+    now: str  # SQL for the server's clock, in microseconds, whatever the session's time zone.
+    greatest = "GREATEST"
+
+    def __init__(self, alias: str, timeout: float) -> None:
+        self.timeout = timeout
+        # Django opens it, so that custom engines, roles and the test runner's guards all apply.
+        usual = connections[alias]
+        was_closed = usual.connection is None
+        self.wrapper = usual.copy()
+        self.wrapper.settings_dict.update(AUTOCOMMIT=True)
+        self.configure(self.wrapper.settings_dict["OPTIONS"])
+        try:
+            # In an empty context, as the caller's lost lease must not stop the set-up queries.
+            Context().run(self.wrapper.ensure_connection)
+        finally:
+            if was_closed and usual.connection is not None:
+                usual.close()  # django.contrib.postgres opens it as a side effect.
+        self.driver: Any = self.wrapper.connection
+
+    def configure(self, options: dict[str, Any]) -> None:
+        pass
+
+    def execute(self, *request: Any) -> Reply:
+        """Run `(sql, parameters)`, with %s placeholders for integers and text."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        self.driver.close()
+
+
+class MySQLLink(SqlLink):
+    now = "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))"
+
+    def configure(self, options: dict[str, Any]) -> None:
+        for option in ("connect_timeout", "read_timeout", "write_timeout"):
+            options[option] = math.ceil(self.timeout)
+
+    def execute(self, *request: Any) -> Reply:
+        """A write has no RETURNING here; a value given to LAST_INSERT_ID() stands in for it."""
+        cursor = self.driver.cursor()
+        cursor.execute(*request)
+        rows = [(cursor.lastrowid,)] if cursor.lastrowid else list(cursor.fetchall())
+        return Reply(rows, cursor.rowcount)
+
+
+class PostgreSQLLink(SqlLink):
+    """Speaks through libpq's non-blocking calls, since psycopg's own wait for ever."""
+
+    now = "CAST(EXTRACT(EPOCH FROM STATEMENT_TIMESTAMP()) * 1000000 AS BIGINT)"
+    BIGINT = 20
+
+    def __init__(self, alias: str, timeout: float) -> None:
+        super().__init__(alias, timeout)
+        self.selector = selectors.DefaultSelector()
+        self.selector.register(self.driver.pgconn.socket, selectors.EVENT_READ)
+
+    def configure(self, options: dict[str, Any]) -> None:
+        options.pop("pool", None)  # The application's pool may be drained by waiters.
+        options["connect_timeout"] = math.ceil(self.timeout)
+        self.wrapper.__dict__["timezone_name"] = None  # Spares a SET that has no time limit.
+
+    def execute(self, *request: Any) -> Reply:
+        sql, parameters = request
+        pgconn, deadline = self.driver.pgconn, time.monotonic() + self.timeout
+        pgconn.send_query_params(_numbered(sql), [str(value).encode() for value in parameters])
+        while pgconn.flush():
+            self._wait(deadline, at_most=0.001)
+        results = []
+        while True:
+            while pgconn.is_busy():
+                self._wait(deadline)
+            if (result := pgconn.get_result()) is None:
+                break
+            results.append(result)
+        for result in results:
+            if result.error_message:
+                raise self.wrapper.Database.DatabaseError(result.get_error_message())  # type: ignore[attr-defined]
+        result = results[0]
+        types = [
+            int if result.ftype(column) == self.BIGINT else bytes.decode
+            for column in range(result.nfields)
+        ]
+        rows = [
+            tuple([load(result.get_value(row, column)) for column, load in enumerate(types)])
+            for row in range(result.ntuples)
+        ]
+        return Reply(rows, result.command_tuples)
+
+    def _wait(self, deadline: float, at_most: float = math.inf) -> None:
+        remaining = deadline - time.monotonic()
+        if not self.selector.select(min(remaining, at_most)) and remaining <= at_most:
+            raise TimeoutError(f"no answer within {self.timeout:g} s")
+        self.driver.pgconn.consume_input()
+
+    def close(self) -> None:
+        self.selector.close()
+        super().close()
+
+
+@lru_cache(maxsize=64)
+def _numbered(sql: str) -> bytes:
+    return (sql % tuple(f"${number + 1}" for number in range(sql.count("%s")))).encode()
+
+
+class SQLiteLink(SqlLink):
+    """Opens the lock table in a file of its own, beside the database.
+
+    A SQLite file has one writer at a time. Inside the database itself, the caller's open
+    transaction would hide a lock, undo it on rollback and keep renewal out.
+    """
+
+    now = "(CAST((JULIANDAY('now') - 2440587.5) * 86400000 + 0.5 AS INTEGER) * 1000)"
+    greatest = "MAX"
+
+    def __init__(self, alias: str, timeout: float) -> None:
+        super().__init__(alias, timeout)
+        with closing(self.driver):
+            path = self.driver.execute("PRAGMA database_list").fetchone()[2]
+            table = _table_definition(self.wrapper)
+        self.driver = _open(f"file:{quote(path)}-locks" if path else _memory_database(alias))
+        try:
+            self.execute("PRAGMA journal_mode = WAL", ())
+            self.execute(table, ())
+        except BaseException:
+            self.close()
+            raise
+
+    def configure(self, options: dict[str, Any]) -> None:
+        options.pop("init_command", None)  # It might wait for the caller's own transaction.
+
+    def execute(self, *request: Any) -> Reply:
+        sql, parameters = request
+        started = time.monotonic()
+        while True:
+            try:
+                cursor = self.driver.execute(sql.replace("%s", "?"), parameters)
+                return Reply(cursor.fetchall(), cursor.rowcount)
+            except sqlite3.OperationalError as error:
+                waited = time.monotonic() - started
+                busy = error.sqlite_errorcode & 0xFF in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED)
+                if not busy or waited > self.timeout:
+                    raise
+                # SQLite's own handler sleeps for milliseconds; a write here takes far less.
+                time.sleep(min(0.00005 + waited / 10, 0.005))
+
+
+def _open(uri: str) -> sqlite3.Connection:
+    return sqlite3.connect(uri, uri=True, timeout=0, isolation_level=None, check_same_thread=False)
+
+
+@cache
+def _memory_database(alias: str) -> str:
+    uri = f"file:django_locking_{quote(alias)}?mode=memory&cache=shared"
+    atexit.register(_open(uri).close)  # It lasts as long as one connection to it does.
+    return uri
+
+
+def _table_definition(connection: BaseDatabaseWrapper) -> str:
+    meta = apps.get_model("django_locking.SourceLock")._meta
+    columns = ", ".join(f"{field.column} {field.db_type(connection)}" for field in meta.fields)
+    return f"CREATE TABLE IF NOT EXISTS {meta.db_table} ({columns}, PRIMARY KEY (digest))"
+
+
+LINKS: dict[str, type[SqlLink]] = {
+    "mysql": MySQLLink,
+    "postgresql": PostgreSQLLink,
+    "sqlite": SQLiteLink,
+}

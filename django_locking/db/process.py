@@ -1,0 +1,86 @@
+"""State that belongs to one process, and that process's one background thread."""
+
+import logging
+import math
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+logger = logging.getLogger("django_locking")
+
+
+class PerProcess(Generic[T]):
+    """Calling it returns this process's own value; a forked child starts with a new one."""
+
+    def __init__(self, create: Callable[[], T]) -> None:
+        self._create = create
+        # Keyed by pid because some servers, uWSGI for one, fork without running Python's hooks.
+        self._values: dict[int, T] = {}
+        # A child keeps what it inherited: finalizers would hang up its parent's connections.
+        self._inherited: list[T] = []
+        at_fork(after_in_child=self._disown)
+
+    def __call__(self) -> T:
+        try:
+            return self._values[os.getpid()]
+        except KeyError:
+            return self._values.setdefault(os.getpid(), self._create())
+
+    def _disown(self) -> None:
+        self._inherited.extend(self._values.values())
+        self._values.clear()
+
+
+def at_fork(**hooks: Callable[[], None]) -> None:
+    if os.name == "posix":
+        os.register_at_fork(**hooks)
+
+
+class Background:
+    """Runs chores on one thread, which lives only while there are some."""
+
+    def __init__(self) -> None:
+        self.thread: threading.Thread | None = None
+        self._due: dict[Callable[[], None], float] = {}
+        self._changed = threading.Condition()
+
+    def schedule(self, chore: Callable[[], None], at: float) -> None:
+        """Run `chore` once, no later than `at` on the monotonic clock."""
+        if at >= self._due.get(chore, math.inf):
+            return
+        with self._changed:
+            if self.thread is None:
+                thread = threading.Thread(target=self._run, name="django_locking", daemon=True)
+                thread.start()
+                self.thread = thread
+            self._due[chore] = min(at, self._due.get(chore, math.inf))
+            self._changed.notify()
+
+    def _run(self) -> None:
+        while chore := self._wait_for_chore():
+            try:
+                chore()
+            except Exception:
+                logger.exception("A background task failed and will be tried again.")
+                self.schedule(chore, time.monotonic() + 1)
+
+    def _wait_for_chore(self) -> Callable[[], None] | None:
+        with self._changed:
+            if self.thread is not threading.current_thread():
+                return None
+            while self._due:
+                chore = min(self._due, key=self._due.__getitem__)
+                delay = self._due[chore] - time.monotonic()
+                if delay <= 0:
+                    del self._due[chore]
+                    return chore
+                self._changed.wait(delay)
+            self.thread = None
+            return None
+
+
+background = PerProcess(Background)

@@ -1,0 +1,1 @@
+"""The policy of named locks, once for every back end, sync and async."""

@@ -1,0 +1,137 @@
+"""Getting all of a lock's names within one wait."""
+
+import asyncio
+import os
+import socket
+import threading
+import time
+from collections.abc import Hashable, Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+from django_locking.backends import get_backend
+from django_locking.db.tasks import calling_task
+from django_locking.exceptions import LockBackendError, LockError, LockTimeout
+from django_locking.locks import events, guard
+from django_locking.locks.grant import Grant
+from django_locking.locks.keeper import keeper
+from django_locking.locks.lease import Lease
+from django_locking.locks.ledger import SHARED, Holder, Terms, to_key
+from django_locking.locks.offload import offload
+from django_locking.locks.waiting import Pause, Waiter, disagreement, take
+
+
+class Options(NamedTuple):
+    """The arguments of lock(), checked, in seconds."""
+
+    limit: int
+    wait: float
+    ttl: float
+    max_hold: float
+    min_hold: float
+    database: str | None
+    backend: str
+    filename: str
+    line: int
+
+
+@lru_cache(maxsize=1024)
+def _describe(options: Options, pid: int, thread: str) -> tuple[Terms, str]:
+    holder = Holder(socket.gethostname(), pid, thread, f"{options.filename}:{options.line}")
+    terms = Terms(options.limit, 0, options.ttl, options.max_hold, holder)
+    return terms, terms.dump()
+
+
+class Acquisition:
+    def __init__(
+        self, names: tuple[str, ...], options: Options, owner: Hashable | None = None
+    ) -> None:
+        self._options = options
+        self._backend = get_backend(options.backend)
+        self._lease = Lease(names)
+        self._pending: Grant | None = None
+        # Tasks share threads, so sync code that runs for a task belongs to that task.
+        task, thread = calling_task(), threading.current_thread()
+        self._owner = owner or task or thread
+        label = thread.name if task is None else task.get_name()
+        self._terms, self._text = _describe(options, os.getpid(), label)
+
+    def run(self) -> Lease:
+        try:
+            for token, pause in self._steps():
+                self._backend.pause(token, *pause)
+        except BaseException as error:
+            self._abandon(error)
+            raise
+        return self._lease
+
+    async def arun(self) -> Lease:
+        steps = self._steps()
+        try:
+            while step := await offload(lambda: next(steps, None)):
+                await asyncio.sleep(step[1].poll)
+        except BaseException as error:
+            cause = error
+            await offload(lambda: self._abandon(cause))
+            raise
+        return self._lease
+
+    def _steps(self) -> Iterator[tuple[str, Pause]]:
+        """Talks to the store, and yields whenever the caller should pause."""
+        lease, options, backend, grants = self._lease, self._options, self._backend, keeper()
+        began = time.monotonic()
+        # Everyone takes names in one order, so that two lists can't deadlock.
+        for name in sorted(lease.names):
+            key = to_key(name)
+            if grant := grants.reenter(backend, key, self._owner, lease):
+                lease._grants.append(grant)
+                self._allow_reentry(grant)
+                continue
+            self._pending = grant = Grant(backend, name, key, self._owner, self._terms)
+            grant.min_hold = options.min_hold
+            grant.users.add(lease)
+            if not take(grant, self._text):
+                waiter = Waiter(grant, self._text, options.wait, began + options.wait)
+                try:
+                    while pause := waiter.step():
+                        yield grant.token, pause
+                except LockTimeout as error:
+                    self._pending = None
+                    waited = time.monotonic() - began
+                    events.timed_out.emit(backend.alias, name, waited=waited, holder=error.holder)
+                    raise
+            lease._grants.append(grant)
+            self._pending = None
+            grants.add(grant)
+            guard.end_with_test(grant)
+            if events.acquired.wanted():
+                waited = grant.granted - began
+                events.acquired.emit(backend.alias, name, fence=grant.fence, waited=waited)
+        for grant in lease._grants:
+            grant.check()  # An early name may have been lost during the wait for a later one.
+            grant.min_hold = max(grant.min_hold, options.min_hold)
+
+    def _allow_reentry(self, grant: Grant) -> None:
+        held, wanted = grant.terms.limit, self._options.limit
+        if error := disagreement(grant.name, wanted, held):
+            raise error
+        if held == SHARED and wanted != SHARED:
+            raise LockError(
+                f"Lock {grant.name!r} is asked for exclusively by code that holds it shared (a "
+                "transaction keeps it to its end), which would deadlock. Take the exclusive "
+                "lock from the start.",
+                name=grant.name,
+            )
+
+    def _abandon(self, error: BaseException) -> None:
+        pending = self._pending
+        for grant in (*self._lease._grants, pending):
+            if grant is not None and grant.users == {self._lease}:
+                grant.min_hold = 0  # No work ran under it.
+        try:
+            if pending is not None and isinstance(error, LockBackendError):
+                keeper().free_later(pending)
+            elif pending is not None:
+                keeper().end(pending)
+        finally:
+            self._lease._end(succeeded=False)

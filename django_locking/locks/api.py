@@ -1,0 +1,306 @@
+"""lock(), semaphore() and run_once(): checked descriptions of a lock, usable in every form."""
+
+import inspect
+import logging
+import math
+import os
+import re
+import string
+import sys
+from collections.abc import Callable, Coroutine, Iterable
+from contextlib import AsyncExitStack, ExitStack
+from functools import wraps
+from types import TracebackType
+from typing import Any, ParamSpec, Protocol, TypeAlias, TypeVar, cast, overload
+
+from asgiref.sync import iscoroutinefunction
+from django.core.exceptions import SynchronousOnlyOperation
+from django.db import DEFAULT_DB_ALIAS, connections
+
+from django_locking.db.tasks import in_event_loop
+from django_locking.durations import Duration, seconds
+from django_locking.exceptions import LockTimeout
+from django_locking.locks import guard
+from django_locking.locks.acquisition import Acquisition, Options
+from django_locking.locks.block import Block
+from django_locking.locks.lease import Lease
+from django_locking.locks.ledger import FOREVER, SHARED
+
+logger = logging.getLogger("django_locking")
+
+P = ParamSpec("P")
+R = TypeVar("R")
+F = TypeVar("F", bound=Callable[..., Any])
+Names: TypeAlias = str | Iterable[str]
+
+LONGEST_NAME = 1000
+
+
+class Lock:
+    """Describes a lock. It holds nothing itself, so threads and tasks can share it."""
+
+    def __init__(self, names: tuple[str, ...], options: Options) -> None:
+        self.names = names
+        self._options = options
+        self._blocks: list[Block] = []
+
+    def __repr__(self) -> str:
+        return f"<Lock {', '.join(map(repr, self.names))} on {self._options.backend!r}>"
+
+    def acquire(self) -> Lease:
+        """Take the lock; the caller must release() the lease. Prefer a `with` block."""
+        self._refuse_atomic()
+        lease = self._acquire()
+        for grant in lease._grants:
+            guard.check_at_commit(grant)
+        return lease
+
+    async def aacquire(self) -> Lease:
+        self._refuse_atomic()
+        return await Acquisition(self.names, self._options).arun()
+
+    def __enter__(self) -> Lease:
+        block = Block(self, self._acquire())
+        block.enter(self._options.database)
+        self._blocks.append(block)
+        return block.lease
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._ending_block().exit(error)
+
+    async def __aenter__(self) -> Lease:
+        acquisition = Acquisition(self.names, self._options)
+        block = await Block.aenter(self, acquisition, self._options.database)
+        self._blocks.append(block)
+        return block.lease
+
+    async def __aexit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        await self._ending_block().aexit(error)
+
+    def __call__(self, function: F) -> F:
+        """Run each call under the lock, with the call's arguments filled into the name."""
+        return cast(F, self._decorate(function, skip_if_busy=False))
+
+    def _acquire(self) -> Lease:
+        if in_event_loop() and not os.environ.get("DJANGO_ALLOW_ASYNC_UNSAFE"):
+            raise SynchronousOnlyOperation(
+                "This would block the event loop. In async code, use `async with lock(...)` or "
+                "`await lock(...).aacquire()`."
+            )
+        open_transactions = guard.open_transactions()
+        for transaction in open_transactions:
+            guard.become_sqlite_writer(transaction, self.names[0])
+        lease = Acquisition(self.names, self._options).run()
+        try:
+            for transaction in open_transactions:
+                for grant in lease._grants:
+                    transaction.keep(grant)
+        except BaseException:
+            lease._end(succeeded=False)
+            raise
+        return lease
+
+    def _refuse_atomic(self) -> None:
+        if self._options.database is not None:
+            raise ValueError("atomic=True needs a block: use `with lock(...)` or the decorator.")
+
+    def _ending_block(self) -> Block:
+        for block in guard.open_blocks():
+            if block.lock is self and not block.over:
+                break
+        else:  # Left in another context than it was entered in, as by an async generator.
+            if len(self._blocks) != 1:
+                raise RuntimeError(f"{self!r} was not entered in this thread or task.")
+            block = self._blocks[0]
+        self._blocks.remove(block)
+        return cast(Block, block)
+
+    def _decorate(self, function: Callable[..., Any], skip_if_busy: bool) -> Callable[..., Any]:
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise TypeError(
+                f"{function.__qualname__} is a generator, which would run after the lock is "
+                "released. Use a `with` block inside it."
+            )
+        fill = _template(self.names, function)
+
+        def skip(error: LockTimeout) -> None:
+            if not skip_if_busy:
+                raise error
+            label = getattr(function, "__qualname__", function)
+            logger.info("Skipped %s: lock %r is taken by %r.", label, error.name, error.holder)
+
+        @wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with ExitStack() as stack:
+                try:
+                    stack.enter_context(Lock(fill(args, kwargs), self._options))
+                except LockTimeout as error:
+                    return skip(error)
+                return _finished(function(*args, **kwargs), function)
+
+        @wraps(function)
+        async def acall(*args: Any, **kwargs: Any) -> Any:
+            async with AsyncExitStack() as stack:
+                try:
+                    await stack.enter_async_context(Lock(fill(args, kwargs), self._options))
+                except LockTimeout as error:
+                    return skip(error)
+                return await function(*args, **kwargs)
+
+        return acall if iscoroutinefunction(function) else call
+
+
+def _finished(result: R, function: object) -> R:
+    if inspect.iscoroutine(result):
+        result.close()
+        raise TypeError(
+            f"{function!r} returned a coroutine, which would run after the lock is released. "
+            "Put the lock's decorator directly on the `async def`."
+        )
+    return result
+
+
+def _template(names: tuple[str, ...], function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function from a call's (args, kwargs) to the names that it locks."""
+    signature = inspect.signature(function)
+    fields = {
+        re.split(r"[.\[]", field)[0]
+        for name in names
+        for _, field, _, _ in string.Formatter().parse(name)
+        if field is not None
+    }
+    if unknown := fields - signature.parameters.keys():
+        raise ValueError(
+            f"The lock name uses {{{min(unknown)}}}, but the function's arguments are "
+            f"{list(signature.parameters)}. Write {{{{ and }}}} for plain braces."
+        )
+
+    def fill(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, ...]:
+        arguments = {}
+        if fields:
+            bound = signature.bind(*args, **kwargs)
+            bound.apply_defaults()
+            arguments = bound.arguments
+        return checked_names([name.format_map(arguments) for name in names])
+
+    return fill
+
+
+def checked_names(given: Names) -> tuple[str, ...]:
+    if isinstance(given, str):
+        names: tuple[str, ...] = (given,)
+    elif isinstance(given, Iterable) and not isinstance(given, bytes):
+        names = tuple(dict.fromkeys(given))
+    else:
+        hint = ' Give the decorator a name: @lock("name").' if callable(given) else ""
+        raise TypeError(f"A lock's name must be a str or a list of them, not {given!r}.{hint}")
+    if not names:
+        raise ValueError("A lock needs at least one name.")
+    for name in names:
+        if not isinstance(name, str):
+            raise TypeError(f"A lock's name must be a str, not {name!r}.")
+        if not 0 < len(name) <= LONGEST_NAME:
+            raise ValueError(f"A lock's name has 1 to {LONGEST_NAME} characters, not {len(name)}.")
+    return names
+
+
+def _describe(
+    name: Names,
+    limit: int,
+    wait: Duration | None,
+    ttl: Duration | None,
+    max_hold: Duration | None,
+    min_hold: Duration,
+    atomic: bool | str,
+    backend: str,
+) -> Lock:
+    if not isinstance(atomic, (bool, str)):
+        raise TypeError(f"atomic must be True, False or a database alias, not {atomic!r}.")
+    if isinstance(atomic, str) and atomic not in connections:
+        raise ValueError(f"atomic={atomic!r} is not an alias in DATABASES.")
+    caller = sys._getframe(2)
+    options = Options(
+        limit,
+        math.inf if wait is None else seconds("wait", wait, allow_zero=True),
+        FOREVER if ttl is None else seconds("ttl", ttl),
+        math.inf if max_hold is None else seconds("max_hold", max_hold),
+        seconds("min_hold", min_hold, allow_zero=True),
+        DEFAULT_DB_ALIAS if atomic is True else atomic or None,
+        backend,
+        caller.f_code.co_filename,
+        caller.f_lineno,
+    )
+    if options.min_hold > options.max_hold:
+        raise ValueError(f"min_hold ({min_hold}) must not be longer than max_hold ({max_hold}).")
+    return Lock(checked_names(name), options)
+
+
+def lock(
+    name: Names,
+    *,
+    wait: Duration | None = 10,
+    ttl: Duration | None = 30,
+    max_hold: Duration | None = None,
+    min_hold: Duration = 0,
+    atomic: bool | str = False,
+    shared: bool = False,
+    backend: str = "default",
+) -> Lock:
+    """A lock on `name`, or on all of several names: a `with` block, a decorator, or acquire().
+
+    wait: how long to wait for it; 0 tries once and None waits for ever.
+    ttl: how long it outlives a dead holder; None means until it is released or forced.
+    max_hold: the lease ends this long after it began, renewed or not.
+    min_hold: the name stays taken at least this long.
+    atomic: run the block in a transaction (on this alias) that commits only under a good lease.
+    shared: readers together, writers alone.
+    """
+    return _describe(name, SHARED if shared else 1, wait, ttl, max_hold, min_hold, atomic, backend)
+
+
+def semaphore(
+    name: Names,
+    limit: int,
+    *,
+    wait: Duration | None = 10,
+    ttl: Duration | None = 30,
+    max_hold: Duration | None = None,
+    min_hold: Duration = 0,
+    atomic: bool | str = False,
+    backend: str = "default",
+) -> Lock:
+    """Like lock(), but admits up to `limit` holders at once."""
+    if isinstance(limit, bool) or not isinstance(limit, int):
+        raise TypeError(f"limit must be an integer, not {limit!r}.")
+    if limit < 1:
+        raise ValueError(f"limit must be at least 1, not {limit}.")
+    return _describe(name, limit, wait, ttl, max_hold, min_hold, atomic, backend)
+
+
+class Skipping(Protocol):
+    @overload
+    def __call__(  # type: ignore[overload-overlap]
+        self, function: Callable[P, Coroutine[Any, Any, R]], /
+    ) -> Callable[P, Coroutine[Any, Any, R | None]]: ...
+
+    @overload
+    def __call__(self, function: Callable[P, R], /) -> Callable[P, R | None]: ...
+
+
+def run_once(
+    name: Names,
+    *,
+    wait: Duration | None = 0,
+    ttl: Duration | None = 30,
+    max_hold: Duration | None = None,
+    min_hold: Duration = 0,
+    atomic: bool | str = False,
+    backend: str = "default",
+) -> Skipping:
+    """Like @lock(), but a call that finds the name taken is logged, skipped and returns None."""
+    described = _describe(name, 1, wait, ttl, max_hold, min_hold, atomic, backend)
+    return cast(Skipping, lambda function: described._decorate(function, skip_if_busy=True))

@@ -1,0 +1,145 @@
+"""The run of one `with` block: its lease, and with `atomic=True` its transaction."""
+
+import sys
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack
+from typing import Any
+
+from asgiref.sync import ThreadSensitiveContext, sync_to_async
+from django.db import OperationalError, connections, transaction
+
+from django_locking.db.isolation import SQLITE_ADVICE
+from django_locking.exceptions import LockError
+from django_locking.locks import fencing, guard
+from django_locking.locks.acquisition import Acquisition
+from django_locking.locks.grant import Grant
+from django_locking.locks.lease import Lease
+from django_locking.locks.offload import offload, to_the_end
+
+
+class Block:
+    outer: "Block | None" = None
+    over = False
+    _atomic: transaction.Atomic | None = None
+    _thread: AsyncExitStack | None = None
+
+    def __init__(self, lock: object, lease: Lease) -> None:
+        self.lock, self.lease = lock, lease
+
+    def grants(self) -> Iterable[Grant]:
+        lease = self.lease
+        return () if lease._released or lease._grants[0].inherited else lease._grants
+
+    def enter(self, database: str | None) -> None:
+        try:
+            if database is not None:
+                self._begin(database)
+            self._guard()
+        except BaseException as error:
+            self._end(error)
+            raise
+
+    def exit(self, error: BaseException | None) -> None:
+        self._unguard()
+        self._end(error)
+
+    @classmethod
+    async def aenter(cls, lock: object, acquisition: Acquisition, database: str | None) -> "Block":
+        # Asked before the wait, as Django's sync thread may be stuck behind this very lock.
+        joins = database is not None and await _in_transaction()
+        block = cls(lock, await acquisition.arun())
+        try:
+            if database is not None:
+                if not joins:
+                    await block._move_to_own_thread()
+                await to_the_end(sync_to_async(block._begin)(database, shared=joins))
+            block._guard()
+        except BaseException as error:
+            await block.aexit(error)
+            raise
+        return block
+
+    async def aexit(self, error: BaseException | None) -> None:
+        self._unguard()
+        try:
+            if self._atomic is not None:
+                await to_the_end(sync_to_async(self._end)(error))
+        finally:
+            try:
+                if not self.lease._released:
+                    await offload(lambda: self.lease._end(succeeded=error is None))
+            finally:
+                if self._thread is not None:
+                    await self._thread.aclose()
+
+    async def _move_to_own_thread(self) -> None:
+        """Tasks share Django's sync thread and its connection; a transaction needs its own."""
+        executor = ThreadPoolExecutor(1, thread_name_prefix="django_locking_atomic")
+        self._thread = stack = AsyncExitStack()
+        stack.callback(executor.shutdown, wait=False)
+        stack.callback(executor.submit, connections.close_all)
+        await stack.enter_async_context(ThreadSensitiveContext(executor=executor))
+
+    def _guard(self) -> None:
+        self.outer = next((block for block in guard.open_blocks() if not block.over), None)
+        guard.innermost.set(self)
+
+    def _unguard(self) -> None:
+        self.over = True
+        block: Any = guard.innermost.get()
+        while block is not None and block.over:
+            block = block.outer
+        guard.innermost.set(block)
+
+    def _begin(self, database: str, shared: bool = False) -> None:
+        connection, grants = connections[database], self.lease._grants
+        if shared:
+            _refuse_interleaving(connection, self.lease.name)
+        inside = fencing.raised_inside(connection)
+        if not inside:
+            fencing.raise_fences(connection, grants)
+        atomic = transaction.atomic(database)
+        atomic.__dict__["locking_block"] = self
+        atomic.__enter__()
+        self._atomic = atomic
+        if inside:
+            try:
+                fencing.raise_fences(connection, grants)
+            except OperationalError as error:
+                if connection.vendor == "sqlite" and "is locked" in str(error):
+                    error.add_note(SQLITE_ADVICE)
+                raise
+        if current := guard.Transaction.of(connection):
+            for grant in grants:
+                current.depend_on(grant)
+                current.fenced.add(grant)
+
+    def _end(self, error: BaseException | None) -> None:
+        atomic = self._atomic
+        if atomic is None or self.lease._grants[0].inherited:
+            return self.lease._end(succeeded=error is None)
+        # The transaction keeps the lock from here on, and checks it as it commits.
+        try:
+            self.lease._end(succeeded=error is None)
+        except BaseException:
+            atomic.__exit__(*sys.exc_info())
+            raise
+        return atomic.__exit__(None if error is None else type(error), error, None)
+
+
+@sync_to_async
+def _in_transaction() -> bool:
+    return any(each.in_atomic_block for each in connections.all(initialized_only=True))
+
+
+def _refuse_interleaving(connection: Any, name: str) -> None:
+    ours = set(guard.open_blocks())
+    for atomic in connection.atomic_blocks:
+        if (block := atomic.__dict__.get("locking_block")) and block not in ours:
+            raise LockError(
+                f"Lock {name!r} with atomic=True was entered while another task's atomic block "
+                "is open in the same outer transaction, and savepoints can't overlap. Await the "
+                "blocks one after the other, or start them outside the transaction.",
+                name=name,
+            )

@@ -1,0 +1,134 @@
+"""One name granted to this process: until when it is good, and how it ends."""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Hashable
+
+from django_locking.backends.base import Backend
+from django_locking.exceptions import LockBackendError, LockLost
+from django_locking.locks import events
+from django_locking.locks.ledger import Ledger, Terms, edit, micros
+
+logger = logging.getLogger("django_locking")
+
+# We count a lease as ended a little before the store does: clocks drift, and SQLite's is coarse.
+DRIFT = 0.999
+COARSENESS = 0.001
+LONGEST_RENEWAL_PERIOD = 10.0
+
+GONE = "it was force-released, or the store lost it"
+
+
+def renewal_period(ttl: float) -> float:
+    """Capped, because renewing is also how a holder learns of a force release."""
+    return min(ttl / 3, LONGEST_RENEWAL_PERIOD)
+
+
+class Grant:
+    """Times are on this process's monotonic clock; `started` is never after the store's start."""
+
+    fence = 0  # Until it is granted.
+    floor = 0  # Grants with a lower fence, in the same place, had ended when this one began.
+    place = 0
+    min_hold = started = granted = deadline = due = 0.0
+    loss: str | None = None
+    ended = False
+
+    def __init__(
+        self, backend: Backend, name: str, key: str, owner: Hashable, terms: Terms
+    ) -> None:
+        self.backend, self.name, self.key, self.owner = backend, name, key, owner
+        self.terms = terms
+        self.token = os.urandom(12).hex()
+        self.pid = os.getpid()
+        self._losing = threading.Lock()
+        self.users: set[object] = set()  # The leases and transactions that keep it.
+
+    @property
+    def inherited(self) -> bool:
+        return self.pid != os.getpid()
+
+    def span(self, now: float) -> float:
+        """How long a renewal that is sent at `now` may make it last."""
+        return min(self.terms.ttl, self.started + self.terms.max_hold - now)
+
+    def confirm(self, asked: float, span: float) -> None:
+        """The store agreed to `span`, for a request that was sent at `asked`."""
+        self.deadline = asked + span * DRIFT - COARSENESS
+        self.due = asked + renewal_period(self.terms.ttl)
+
+    def is_lost(self) -> bool:
+        if self.loss is None and not self.ended and time.monotonic() >= self.deadline:
+            capped = self.deadline >= self.started + self.terms.max_hold * DRIFT - 2 * COARSENESS
+            self.lose("max_hold ran out" if capped else "it could not be renewed within its ttl")
+        return self.loss is not None
+
+    def lose(self, reason: str) -> None:
+        with self._losing:
+            if self.loss is not None:
+                return
+            self.loss = reason
+        self.report(events.lost, reason=reason)
+
+    def report(self, event: events.Event, **facts: str) -> None:
+        held = time.monotonic() - self.granted
+        event.emit(self.backend.alias, self.name, fence=self.fence, held=held, **facts)
+
+    def check(self) -> None:
+        if self.is_lost():
+            raise self.error(f"{self.loss}")
+
+    def error(self, reason: str) -> LockLost:
+        return LockLost(
+            f"The lease on lock {self.name!r} is lost: {reason}. Someone else may hold the lock "
+            "now, so stop this work; take the lock again to repeat it.",
+            name=self.name,
+            fence=self.fence,
+        )
+
+    def verify(self) -> None:
+        """Like check(), but asks the store too. If that is down, our own deadline decides."""
+        self.check()
+        try:
+            if Ledger(self.backend.read(self.key)).holder(self.token) is None:
+                self.check()
+                self.lose(GONE)
+        except LockBackendError:
+            logger.warning("Lock %r could not be confirmed.", self.name, exc_info=True)
+        self.check()
+
+    def renew(self) -> None:
+        """Renew it wherever in the record it stands."""
+
+        def extend(ledger: Ledger) -> float | None:
+            if (claim := ledger.holder(self.token)) is None:
+                return None
+            expires = ledger.now + micros(self.span(ledger.asked))
+            ledger.put(claim._replace(expires=max(claim.expires, expires)))
+            return ledger.asked
+
+        asked = edit(self.backend, self.key, extend)
+        if self.ended or self.is_lost():
+            return
+        if asked is None:
+            self.lose(GONE)
+        else:
+            self.confirm(asked, self.span(asked))
+
+    def free(self) -> bool:
+        """Take its claim out of the store, or leave it for min_hold; say if it was still there."""
+        resting = self.fence and time.monotonic() < self.granted + self.min_hold
+        if self.fence and not resting and self.backend.free(self.key, self.token):
+            return True
+
+        def remove(ledger: Ledger) -> bool:
+            claim = ledger.holder(self.token)
+            if claim is None or not resting:
+                return ledger.drop(self.token)
+            text = claim.terms._replace(ttl=0).dump()
+            ledger.put(claim._replace(expires=claim.since + micros(self.min_hold), text=text))
+            return True
+
+        return edit(self.backend, self.key, remove)

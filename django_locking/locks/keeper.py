@@ -1,0 +1,172 @@
+"""The grants of this process: shares them with their owner, renews them, and ends them."""
+
+import atexit
+import logging
+import math
+import os
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Hashable
+from contextlib import suppress
+from multiprocessing import parent_process, util
+
+from django_locking.backends.base import Backend
+from django_locking.db.process import PerProcess, background
+from django_locking.exceptions import LockBackendError
+from django_locking.locks.grant import GONE, Grant, renewal_period
+from django_locking.locks.ledger import micros
+
+logger = logging.getLogger("django_locking")
+
+RENEWAL_BATCH = 400
+PRUNE_EVERY = 128
+LONGEST_CLEAN_UP = 3600.0
+
+
+class Keeper:
+    def __init__(self) -> None:
+        self.live: set[Grant] = set()
+        self._by_owner: dict[tuple[Backend, str, Hashable], Grant] = {}
+        self._unfreed: dict[Grant, float] = {}  # With the time at which each expires anyway.
+        self._uses: dict[object, int] = {}
+        self._mutex = threading.RLock()
+        self._background = background()
+        self._pid = os.getpid()
+        atexit.register(self._end_all)
+        if parent_process() is not None:  # Such a process leaves without running atexit.
+            util.Finalize(None, self._end_all_unless_threads_run, exitpriority=0)
+
+    def reenter(self, backend: Backend, key: str, owner: Hashable, user: object) -> Grant | None:
+        """The owner's own good grant of the name, now kept for `user` too."""
+        grant = self._by_owner.get((backend, key, owner))
+        return grant if grant and not grant.is_lost() and self.share(grant, user) else None
+
+    def share(self, grant: Grant, user: object) -> bool:
+        with self._mutex:
+            if not grant.ended:
+                grant.users.add(user)
+            return not grant.ended
+
+    def add(self, grant: Grant) -> None:
+        self._by_owner[grant.backend, grant.key, grant.owner] = grant
+        self.live.add(grant)
+        self._background.schedule(self._renew, min(grant.due, grant.deadline))
+
+    def leave(self, grant: Grant, user: object) -> bool:
+        """End `user`'s use. The last one frees the name, and gets True if all went well."""
+        with self._mutex:
+            grant.users.discard(user)
+            if grant.users:
+                return False
+        return self.end(grant, unless_used=True)
+
+    def end(self, grant: Grant, *, unless_used: bool = False) -> bool:
+        lost = bool(grant.fence) and grant.is_lost()
+        with self._mutex:
+            if grant.ended or (unless_used and grant.users):
+                return False
+            grant.ended = True
+            self.live.discard(grant)
+            if self._by_owner.get(key := (grant.backend, grant.key, grant.owner)) is grant:
+                del self._by_owner[key]
+        try:
+            if not grant.free() and grant.fence and not lost:
+                grant.lose(GONE)
+        except BaseException as error:
+            self.free_later(grant)
+            if not isinstance(error, LockBackendError):
+                raise
+            # The work was done under a good lease, so this is no reason to fail it.
+            logger.warning("Lock %r will be freed later: %s", grant.name, error)
+        else:
+            if self.time_to_prune(grant.backend.alias):
+                with suppress(LockBackendError):
+                    grant.backend.prune()
+        return bool(grant.fence) and grant.loss is None
+
+    def time_to_prune(self, store: object) -> bool:
+        """True once in PRUNE_EVERY calls, from a random start so that short runs do their share."""
+        uses = self._uses[store] = (self._uses.get(store) or os.urandom(1)[0]) + 1
+        return uses % PRUNE_EVERY == 0
+
+    def free_later(self, grant: Grant) -> None:
+        """Keep trying to remove a claim that may or may not be in the store."""
+        now = time.monotonic()
+        self._unfreed[grant] = now + min(max(grant.terms.ttl, grant.min_hold), LONGEST_CLEAN_UP)
+        self._background.schedule(self._free_unfreed, now + 0.05)
+
+    def _free_unfreed(self) -> None:
+        down = set()
+        for grant, expires in list(self._unfreed.items()):
+            try:
+                if time.monotonic() < expires:
+                    if grant.backend in down:
+                        continue
+                    grant.free()
+                self._unfreed.pop(grant, None)
+            except LockBackendError:
+                down.add(grant.backend)
+        if self._unfreed:
+            self._background.schedule(self._free_unfreed, time.monotonic() + 1)
+
+    def _renew(self) -> None:
+        now = time.monotonic()
+        due: dict[Backend, list[Grant]] = defaultdict(list)
+        for grant in list(self.live):
+            # Those that are nearly due come along, so that many leases make few rounds.
+            if not grant.is_lost() and now >= grant.due - renewal_period(grant.terms.ttl) / 4:
+                due[grant.backend].append(grant)
+        for backend, grants in due.items():
+            try:
+                _renew_together(backend, grants)
+            except LockBackendError as error:
+                logger.warning("Renewal on %r will be tried again: %s", backend.alias, error)
+                failed = time.monotonic()
+                for grant in grants:
+                    grant.due = max(grant.due, failed + min(grant.terms.ttl / 10, 1))
+        times = [min(each.due, each.deadline) for each in list(self.live) if each.loss is None]
+        self._background.schedule(self._renew, min(times, default=math.inf))
+
+    def _end_all(self) -> None:
+        if self._pid != os.getpid():
+            return
+        down = set()
+        for grant in [*self.live, *self._unfreed]:
+            grant.loss = grant.loss or "the process is exiting"  # For daemon threads that go on.
+            grant.ended = True
+            try:
+                if grant.backend not in down:
+                    grant.free()
+            except LockBackendError as error:
+                logger.warning("Locks on %r stay until they expire: %s", grant.backend.alias, error)
+                down.add(grant.backend)
+
+    def _end_all_unless_threads_run(self) -> None:
+        if sum(not thread.daemon for thread in threading.enumerate()) == 1:
+            self._end_all()
+
+
+def _renew_together(backend: Backend, grants: list[Grant]) -> None:
+    now = time.monotonic()
+    by_span: dict[float, list[Grant]] = defaultdict(list)
+    alone = []
+    for grant in grants:
+        # Only an exclusive grant is sure to be the latest of its name, which extend() needs.
+        (by_span[grant.span(now)] if grant.terms.limit == 1 else alone).append(grant)
+    for span, alike in by_span.items():
+        for start in range(0, len(alike), RENEWAL_BATCH):
+            batch = [grant for grant in alike[start : start + RENEWAL_BATCH] if not grant.ended]
+            pairs = [(grant.key, grant.token) for grant in batch]
+            if batch and backend.extend(pairs, micros(span)) < len(batch):
+                alone += batch
+                continue
+            for grant in batch:
+                if not grant.is_lost():
+                    grant.confirm(now, span)
+    for grant in alone:
+        if not grant.ended:
+            grant.renew()
+
+
+keeper = PerProcess(Keeper)

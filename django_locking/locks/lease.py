@@ -1,0 +1,75 @@
+"""What the holder of a lock has in hand."""
+
+from django.utils.asyncio import async_unsafe
+
+from django_locking.locks import events, guard
+from django_locking.locks.grant import Grant
+from django_locking.locks.keeper import keeper
+from django_locking.locks.offload import offload
+
+
+class Lease:
+    """One acquisition of a lock, of all its names if it has several."""
+
+    def __init__(self, names: tuple[str, ...]) -> None:
+        self.name = names[0]
+        self.names = names
+        self._grants: list[Grant] = []
+        self._released = False
+
+    def __repr__(self) -> str:
+        return f"<Lease {self.fences!r}>"
+
+    @property
+    def fences(self) -> dict[str, int]:
+        return {grant.name: grant.fence for grant in self._grants}
+
+    @property
+    def fence(self) -> int:
+        """A number that rises with each grant of the name (of the first, if there are several)."""
+        return self.fences[self.name]
+
+    @property
+    def lost(self) -> bool:
+        return any(grant.inherited or grant.is_lost() for grant in self._grants)
+
+    def check(self) -> None:
+        """Raise LockLost unless the lease is still good. Does not ask the store."""
+        for grant in self._grants:
+            if grant.inherited:
+                raise grant.error("it belongs to the process that forked this one")
+            grant.check()
+            if self._released:
+                raise grant.error("it was released")
+
+    @async_unsafe("In async code, use `await lease.arelease()`.")
+    def release(self) -> None:
+        """Free the lock, or raise LockLost if it was lost. A transaction keeps it to its end."""
+        if not self._released:
+            guard.join_open_transactions(self._grants)
+            self._end(succeeded=True)
+
+    async def arelease(self) -> None:
+        await offload(self.release)
+
+    def _end(self, *, succeeded: bool) -> None:
+        """After a failure the loss goes unraised, so that it never replaces the caller's error."""
+        if self._released:
+            return
+        self._released = True
+        if not self._grants or self._grants[0].inherited:
+            return
+        leave, interruption = keeper().leave, None
+        for grant in reversed(self._grants):
+            try:
+                if succeeded and len(grant.users) > 1:
+                    guard.check_at_commit(grant)
+                if leave(grant, self) and events.released.wanted():
+                    grant.report(events.released)
+            except BaseException as error:  # The other names must be freed all the same.
+                interruption = error
+        if interruption is not None:
+            raise interruption
+        if succeeded:
+            for grant in self._grants:
+                grant.check()
