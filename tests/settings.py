@@ -27,6 +27,8 @@ INSTALLED_APPS = [
     "django_locking",
     *TEST_APPS,
 ]
+# The test apps have no migrations, so the apps that they point at must go without too.
+MIGRATION_MODULES = dict.fromkeys(["admin", "auth", "contenttypes", "sessions"])
 MIDDLEWARE = [
     "django.contrib.sessions.middleware.SessionMiddleware",
     "django.middleware.csrf.CsrfViewMiddleware",
