@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial, wraps
 from typing import Any, TypeVar, cast, overload
@@ -14,6 +15,7 @@ from typing import Any, TypeVar, cast, overload
 from asgiref.sync import async_to_sync, iscoroutinefunction, sync_to_async
 from django.db import DEFAULT_DB_ALIAS, connections, router, transaction
 from django.db.models import Model, QuerySet
+from django.db.models.signals import pre_save
 
 from django_locking.db import conflicts
 from django_locking.db.locking_reads import for_update
@@ -26,6 +28,9 @@ _MOST_ATTEMPTS = 100
 # Failures that no rival's progress explains: more attempts would most likely end the same way.
 _MOST_FUTILE = 3
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.002, 0.05
+_MOST_REMEMBERED = 100
+
+_running: ContextVar[tuple["_Attempts", ...]] = ContextVar("retry_on_conflict", default=())
 
 
 @overload
@@ -76,6 +81,7 @@ def _decorate(options: _Options, function: F) -> F:
             "@retry_on_conflict can't go on a generator, whose body would run after the "
             "transaction has ended. Return a list."
         )
+    pre_save.connect(_remember_save)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return _Attempts(options).run(partial(function, *args, **kwargs))
@@ -86,6 +92,12 @@ def _decorate(options: _Options, function: F) -> F:
     return cast(F, wraps(function)(acall if iscoroutinefunction(function) else call))
 
 
+def _remember_save(sender: Any, instance: Model, using: str, **kwargs: Any) -> None:
+    for call in _running.get():
+        if not instance._state.adding and len(call.saved) < _MOST_REMEMBERED:
+            call.saved[sender, instance.pk] = using
+
+
 class _Attempts:
     """One call of the decorated function."""
 
@@ -93,6 +105,7 @@ class _Attempts:
         self.options = options
         self.connection = connections[options.using or DEFAULT_DB_ALIAS]
         self.contested: list[tuple[type[Model], Any]] = []
+        self.saved: dict[tuple[type[Model], Any], str] = {}
         self.wait: float | None = None
         self.made = self.futile = 0
         self.committed = False
@@ -101,13 +114,14 @@ class _Attempts:
         outermost = self.connection.get_autocommit()
         while True:
             self.made += 1
-            entered = False
+            self.saved.clear()
+            entered, token = False, _running.set((*_running.get(), self))
             try:
                 with self._begin(outermost):
                     entered = True
                     if outermost:
                         self.connection.on_commit(self._note_commit)
-                    return function()
+                    return _finished(function())
             except Exception as error:
                 # An error of an on_commit() callback comes after the work has landed.
                 if self.committed or not self._may_retry(error, outermost, entered):
@@ -116,6 +130,8 @@ class _Attempts:
                     error.add_note(self._last_words(error))
                     raise
                 pause = not isinstance(error, StaleObjectError) or self.futile
+            finally:
+                _running.reset(token)
             if pause:
                 time.sleep(
                     random.uniform(0, min(_FIRST_PAUSE * 2 ** min(self.made, 9), _LONGEST_PAUSE))
@@ -159,19 +175,19 @@ class _Attempts:
         return not isinstance(error, StaleObjectError) or self._contest(error)
 
     def _contest(self, error: StaleObjectError) -> bool:
-        alias = self.options.using or router.db_for_write(error.model)
+        row = error.model, error.pk
+        alias = self.saved.get(row) or self.options.using or router.db_for_write(error.model)
         if alias != self.connection.alias:
             error.add_note(
                 f"Not retried: the transaction did not cover the database {alias!r}, so writes "
                 f"there would be repeated. Use @retry_on_conflict(using={alias!r})."
             )
             return False
-        row = error.model, error.pk
-        if row in self.contested:
-            self.futile += 1
-        else:
-            self.contested.append(row)
-            self.contested.sort(key=lambda row: (row[0]._meta.db_table, row[1]))
+        self.futile += row in self.contested
+        # The rows saved before it are locked before it: any other order could deadlock with
+        # rivals that run the same function.
+        saved = [other for other, using in self.saved.items() if using == alias]
+        self.contested = list(dict.fromkeys([*saved, row, *self.contested]))
         return True
 
     def _exhausted(self) -> bool:
@@ -187,6 +203,16 @@ class _Attempts:
                 "function, from the write database, and save only one copy of it."
             )
         return words
+
+
+def _finished(result: Any) -> Any:
+    if inspect.iscoroutine(result):
+        result.close()
+        raise TypeError(
+            "The function returned a coroutine, which would run after the transaction has ended. "
+            "Put @retry_on_conflict directly on the `async def`."
+        )
+    return result
 
 
 async def _run_async(options: _Options, function: Callable[[], Any]) -> Any:

@@ -9,6 +9,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 
 # The servers keep milliseconds in 32 bits.
 _LONGEST = (2**31 - 1) // 1000
+_LONG_LIST = 1000
 
 
 def limit_wait(connection: BaseDatabaseWrapper, wait: float | None) -> AbstractContextManager[None]:
@@ -42,15 +43,37 @@ def _postgresql(connection: BaseDatabaseWrapper, milliseconds: int) -> Iterator[
 def _mariadb(connection: BaseDatabaseWrapper, milliseconds: int) -> AbstractContextManager[None]:
     # Only max_statement_time takes fractions. Zero turns it off, and makes the others not wait.
     whole = math.ceil(milliseconds / 1000)
-    prefix = (
-        f"SET STATEMENT max_statement_time={milliseconds / 1000}, "
-        f"innodb_lock_wait_timeout={whole}, lock_wait_timeout={whole} FOR "
-    )
 
     def limited(execute: Callable[..., Any], sql: str, *arguments: Any) -> Any:
-        return execute(prefix + sql if sql.startswith(("SELECT", "INSERT")) else sql, *arguments)
+        if sql.startswith(("SELECT", "INSERT")):
+            settings = f"max_statement_time={milliseconds / 1000}, lock_wait_timeout={whole}"
+            # SKIP LOCKED never waits for a row, and fails with error 1180 when told not to.
+            if not sql.endswith(" SKIP LOCKED"):
+                settings += f", innodb_lock_wait_timeout={whole}"
+            sql = _set_statement(settings, sql)
+        return execute(sql, *arguments)
 
     return connection.execute_wrapper(limited)
+
+
+def spare_other_rows(connection: Any) -> AbstractContextManager[None]:
+    """MariaDB turns a long IN list into a join that scans, and so waits for, the whole table."""
+    if connection.vendor != "mysql" or not connection.mysql_is_mariadb:
+        return nullcontext()
+
+    def by_index(execute: Callable[..., Any], sql: str, params: Any, *arguments: Any) -> Any:
+        if len(params or ()) >= _LONG_LIST:
+            sql = _set_statement("in_predicate_conversion_threshold=0", sql)
+        return execute(sql, params, *arguments)
+
+    return connection.execute_wrapper(by_index)  # type: ignore[no-any-return]
+
+
+def _set_statement(settings: str, sql: str) -> str:
+    # Of two such prefixes, MariaDB heeds only the inner one.
+    if sql.startswith("SET STATEMENT "):
+        return sql.replace("SET STATEMENT ", f"SET STATEMENT {settings}, ", 1)
+    return f"SET STATEMENT {settings} FOR {sql}"
 
 
 @contextmanager

@@ -11,7 +11,7 @@ M = TypeVar("M", bound=Model)
 
 
 def write_alias(queryset: Any) -> str:
-    return queryset._db or router.db_for_write(queryset.model, **queryset._hints)  # type: ignore[no-any-return]
+    return queryset._db or router.db_for_write(queryset.model, **queryset._hints)
 
 
 def require_lockable(queryset: Any) -> None:

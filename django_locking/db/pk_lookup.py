@@ -38,7 +38,8 @@ class _Plan(NamedTuple):
 def lock_by_pk(queryset: Any, connection: BaseDatabaseWrapper, lookup: dict[str, Any]) -> Any:
     """The locked instance, or None if the lookup needs the ORM."""
     model = queryset.model
-    plan = _plan(type(queryset), model, connection.alias) if len(lookup) == 1 else None
+    kind: type = type(queryset)
+    plan = _plan(kind, model, connection.alias) if len(lookup) == 1 else None
     if plan is None:
         return None
     ((name, key),) = lookup.items()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
-from django.db import DatabaseError, transaction
+from django.db import DatabaseError, IntegrityError, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import Model
 
@@ -28,9 +28,15 @@ def begin_locked(
     """
     outermost = connection.get_autocommit()
     started, left = time.monotonic(), wait
+    met_duplicate = False
     while True:
         try:
             return _try_once(connection, model, left, lock)
+        except IntegrityError:
+            # A rival's new row is hidden from a snapshot, but not from the next one.
+            if met_duplicate or not (outermost and conflicts.reads_from_snapshot(connection)):
+                raise
+            met_duplicate = True
         except DatabaseError as error:
             if not outermost and connection.needs_rollback:
                 # The server ended the outer transaction. LockTimeout would say that it goes on.

@@ -8,11 +8,12 @@ from typing import Any, Generic, NoReturn, TypeVar
 
 from django.core.exceptions import ValidationError
 from django.db import connections
-from django.db.models import Model, Q, QuerySet
+from django.db.models import Model, QuerySet
 from django.utils.asyncio import async_unsafe
 
 from django_locking.db import locking_reads as reads
 from django_locking.db.duplicate_keys import queue_on_duplicate
+from django_locking.db.lock_waits import spare_other_rows
 from django_locking.db.pk_lookup import lock_by_pk
 from django_locking.db.row_locks import begin_locked
 from django_locking.durations import Duration, seconds
@@ -66,8 +67,13 @@ class RowLock(Generic[T]):
 class LockingQuerySet(QuerySet[M]):
     """Row locks for any model. `wait` is in seconds; None leaves the limit to the database."""
 
-    def locked(self, *conditions: Q, wait: Duration | None = None, **lookup: Any) -> RowLock[M]:
+    def locked(self, *conditions: Any, wait: Duration | None = None, **lookup: Any) -> RowLock[M]:
         """Lock the one row that get() would return."""
+        for condition in conditions:
+            if not getattr(condition, "conditional", False):
+                raise TypeError(
+                    f"locked() takes lookups, as get() does. Is pk={condition!r} meant?"
+                )
 
         def lock(connection: Any) -> M:
             row: M | None = None if conditions else lock_by_pk(self, connection, lookup)
@@ -99,7 +105,8 @@ class LockingQuerySet(QuerySet[M]):
 
         def lock(connection: Any) -> list[M]:
             locking = reads.for_update(self, connection.alias, skip_locked=skip_locked)
-            return _lock_all(locking) if keys is None else _lock_keys(locking, keys)
+            with spare_other_rows(connection):
+                return _lock_all(locking) if keys is None else _lock_keys(locking, keys)
 
         return RowLock(self, wait, lock)
 
@@ -132,6 +139,8 @@ def _clean_keys(model: type[Model], pks: Iterable[Any]) -> list[Any]:
         if key is None or isinstance(key, Model):
             raise TypeError(f"locked_many() takes primary keys, not {key!r}.")
         try:
+            if isinstance(key, float) and fields[0].to_python(key) != key:
+                raise ValueError("It would be rounded to the key of another row.")
             if len(fields) == 1:
                 return fields[0].to_python(key)
             return tuple(field.to_python(part) for field, part in zip(fields, key, strict=True))

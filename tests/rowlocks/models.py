@@ -2,7 +2,7 @@ import uuid
 
 from django.db import models
 
-from django_locking.models import LockingQuerySet
+from django_locking.models import LockingQuerySet, VersionedModel
 
 
 class Plain(models.Model):
@@ -69,3 +69,17 @@ class Assorted(Plain):
     double = models.GeneratedField(
         expression=models.F("count") * 2, output_field=models.IntegerField(), db_persist=True
     )
+
+
+class Order(VersionedModel):
+    status = models.CharField(max_length=10, null=True, default="S")  # noqa: DJ001
+    message = models.CharField(max_length=20, default="")
+    count = models.IntegerField(default=0)
+    seen = models.BooleanField(default=False)
+    owner = models.ForeignKey(Owner, models.CASCADE, null=True)
+
+    unversioned_fields = ["seen"]
+
+
+class Parcel(Order):
+    stage = models.CharField(max_length=10, default="S")
