@@ -1,0 +1,29 @@
+"""What Django's forms and admin keep private."""
+
+import sys
+from types import FrameType
+from typing import Any
+
+from django.db.models import Model
+from django.forms import BaseModelForm
+
+_MODEL_VALIDATION = BaseModelForm._post_clean.__code__  # type: ignore[attr-defined]
+
+
+def validating_form(instance: Model) -> "BaseModelForm[Any] | None":
+    """The model form that is validating this instance right now, if one is.
+
+    Django tells a model nothing about its form, and a form that leaves the version out runs no
+    code of ours. Short of patching ModelForm, only the stack tells it from a call of full_clean().
+    """
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_code is _MODEL_VALIDATION and frame.f_locals["self"].instance is instance:
+            return frame.f_locals["self"]  # type: ignore[no-any-return]
+        frame = frame.f_back
+    return None
+
+
+def inline_formsets(model_admin: Any, request: Any) -> list[Any]:
+    """The submitted inlines of a change form, under a parent that does not exist."""
+    return model_admin._create_formsets(request, model_admin.model(), change=False)[0]  # type: ignore[no-any-return]

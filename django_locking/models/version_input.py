@@ -1,0 +1,95 @@
+"""Keeps a plain ModelForm from overwriting a row that changed after the form was shown."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+from django import forms
+from django.core.exceptions import ImproperlyConfigured, ValidationError
+from django.db.models import Model
+from django.forms.formsets import DELETION_FIELD_NAME
+from django.utils.translation import gettext_lazy as _
+
+from django_locking.db.forms import validating_form
+from django_locking.db.versions.overwrite import overwriting
+from django_locking.db.versions.scheme import scheme_of
+
+CONFLICT = "conflict"
+_STALE = _(
+    "Someone else changed this %(name)s while you were editing it, so nothing was saved. "
+    "Copy your changes, open the page afresh and make them again."
+)
+_MISSING = _(
+    "This form did not say which version of the %(name)s it was showing, so nothing was saved. "
+    "Copy your changes, open the page afresh and make them again."
+)
+
+
+class CarriesVersion:
+    """Marks a form field that checks the version which the editor saw."""
+
+
+class VersionInput(CarriesVersion, forms.IntegerField):
+    """The version as a hidden number. Its errors are the form's, where a page shows them."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        # The admin offers a number box for every integer field.
+        super().__init__(**{**kwargs, "widget": forms.HiddenInput, "required": False})
+        self._bound: Any = None
+
+    def get_bound_field(self, form: Any, field_name: str) -> forms.BoundField:
+        bound = super().get_bound_field(form, field_name)
+        if isinstance(form, forms.BaseModelForm):
+            self._bound = bound
+        return bound
+
+    def has_changed(self, initial: Any, data: Any) -> bool:
+        return False
+
+    def clean(self, value: Any) -> Any:
+        if self._bound is None:
+            return super().clean(value)
+        form = self._bound.form
+        current = getattr(form.instance, self._bound.name)
+        if form.instance._state.adding or overwriting():
+            return current
+        try:
+            seen = super().clean(value)
+        except ValidationError:
+            seen = None
+        if seen != current:
+            params = {"name": form.instance._meta.verbose_name}
+            message = _MISSING if seen is None else _STALE
+            form.add_error(None, ValidationError(message, code=CONFLICT, params=params))
+            if deletion := form.fields.get(DELETION_FIELD_NAME):
+                # A formset overlooks the errors of a form that is marked for deletion.
+                deletion.clean = lambda value: False
+        return current
+
+
+def guards_any(model: type[Model], names: Collection[str]) -> bool:
+    """Whether a form with these fields edits something that the model's version stands for."""
+    scheme, meta = scheme_of(model), model._meta
+    if scheme is None:
+        return False
+    return any(field.name in names for field in (*scheme.guarded, *meta.many_to_many))
+
+
+def require_version_on_form(instance: Model, name: str, exclude: Collection[str] | None) -> None:
+    """Stop a form that edits a row without its version: its save would always look current."""
+    if instance._state.adding or overwriting() or (form := validating_form(instance)) is None:
+        return
+    field = form.fields.get(name)
+    if field and not field.disabled and (name not in (exclude or ()) or name in form.errors):
+        return
+    enabled = {key: field for key, field in form.fields.items() if not field.disabled}
+    if any(isinstance(field, CarriesVersion) for field in enabled.values()):
+        return
+    if guards_any(type(instance), enabled):
+        raise ImproperlyConfigured(
+            f"{type(form).__name__} edits an existing {instance._meta.label} without its version, "
+            "so it would overwrite whatever was saved after it was shown. Add "
+            f"{name!r} to its fields, or use django_locking.forms.VersionedModelForm "
+            "(VersionedUpdateView for a view, django_locking.admin.VersionedAdmin in the admin)."
+        )
