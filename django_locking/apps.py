@@ -14,7 +14,9 @@ class LockingConfig(AppConfig):
     verbose_name = _("Locking")
 
     def ready(self) -> None:
+        import_module("django_locking.checks.editing")
         import_module("django_locking.checks.locks")
+        import_module("django_locking.checks.versions")
         connection_created.connect(guard.install)
         for connection in connections.all(initialized_only=True):
             guard.install(connection)

@@ -12,6 +12,7 @@ from django.dispatch import receiver
 from django_locking.db.versions import copies
 from django_locking.db.versions.install import install
 from django_locking.db.versions.scheme import Scheme
+from django_locking.models.version_input import VersionInput, require_version_on_form
 from django_locking.models.versioned_managers import cover_manager
 
 if TYPE_CHECKING:
@@ -57,9 +58,9 @@ class VersionField(_BigIntegerField):
     db_returning = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        for option in ("null", "primary_key", "unique"):
-            if kwargs.get(option):
-                raise TypeError(f"A VersionField can't have {option}=True.")
+        for option in ("db_default", "default", "null", "primary_key", "unique"):
+            if kwargs.get(option, False) is not False:
+                raise TypeError(f"A VersionField sets its own values, so leave `{option}` out.")
         first = copies.FIRST_VERSION
         super().__init__(*args, default=first, db_default=first, **kwargs)
 
@@ -69,6 +70,12 @@ class VersionField(_BigIntegerField):
         if type(self) is VersionField:
             path = "django_locking.models.VersionField"
         return name, path, args, kwargs
+
+    def formfield(self, **kwargs: Any) -> Any:  # type: ignore[override]
+        return super().formfield(**{"form_class": VersionInput, **kwargs})
+
+    def check_form(self, instance: models.Model, exclude: Any) -> None:
+        require_version_on_form(instance, self.name, exclude)
 
 
 def version_field(model: type[models.Model] | models.Model) -> VersionField | None:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from typing import ClassVar, Self
+from collections.abc import Collection, Mapping
+from typing import Any, ClassVar
 
+from asgiref.sync import sync_to_async
 from django.db import models
 
+from django_locking.models.compare_and_set import compare_and_set
 from django_locking.models.fields import VersionField
 from django_locking.models.versioned_queryset import VersionedQuerySet
 
-
-class VersionedManager(models.Manager.from_queryset(VersionedQuerySet)):  # type: ignore[misc]
-    pass
+VersionedManager = models.Manager.from_queryset(VersionedQuerySet, "VersionedManager")
 
 
 class VersionedModel(models.Model):
@@ -20,10 +20,36 @@ class VersionedModel(models.Model):
 
     version = VersionField()
 
-    objects: ClassVar[VersionedManager[Self]] = VersionedManager()
+    objects = VersionedManager()
 
     # A write to these fields alone is not checked and does not raise the version.
     unversioned_fields: ClassVar[Collection[str]] = ()
 
     class Meta:
         abstract = True
+
+    def compare_and_set(
+        self,
+        field: str,
+        *,
+        expected: Any,
+        to: Any,
+        also: Mapping[str, Any] | None = None,
+        using: str | None = None,
+    ) -> None:
+        """Set `field` if the row has the `expected` value, or raise UnexpectedValueError."""
+        compare_and_set(self, field, expected=expected, to=to, also=also, using=using)
+
+    async def acompare_and_set(
+        self,
+        field: str,
+        *,
+        expected: Any,
+        to: Any,
+        also: Mapping[str, Any] | None = None,
+        using: str | None = None,
+    ) -> None:
+        write = sync_to_async(self.compare_and_set)
+        await write(field, expected=expected, to=to, also=also, using=using)
+
+    compare_and_set.alters_data = acompare_and_set.alters_data = True  # type: ignore[attr-defined]

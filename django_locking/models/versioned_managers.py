@@ -1,6 +1,6 @@
 """Gives any manager of a versioned model the versioned queryset, keeping what is its own."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any
 
@@ -11,7 +11,7 @@ from django_locking.models.versioned_queryset import Batch, VersionedQuerySet
 
 
 def cover_manager(manager: Any) -> Any:
-    manager.__class__ = _manager_class(type(manager))
+    manager.__class__ = _manager_class(manager.__class__)
     return manager
 
 
@@ -21,8 +21,6 @@ def _manager_class(original: Any) -> Any:
         return original
 
     class Covered(original):  # type: ignore[misc]
-        covers = original
-
         def __init_subclass__(cls, **kwargs: Any) -> None:
             # Django derives the manager of a reverse relation from the model's default manager.
             super().__init_subclass__(**kwargs)
@@ -33,16 +31,18 @@ def _manager_class(original: Any) -> Any:
         def get_queryset(self, *args: Any, **kwargs: Any) -> Any:
             queryset = super().get_queryset(*args, **kwargs)
             if not isinstance(queryset, VersionedQuerySet):
-                queryset.__class__ = _queryset_class(type(queryset))
+                queryset.__class__ = _queryset_class(queryset.__class__)
             return queryset
 
         def __eq__(self, other: object) -> bool:
             # makemigrations compares it with the manager that a migration file names.
-            return isinstance(other, original) and other.deconstruct() == self.deconstruct()
+            return isinstance(other, original) and bool(original.__eq__(other, self))
 
         __hash__ = original.__hash__
 
-    return _named_like(original, Covered)
+    # Migrations know a manager by its name, and django-stubs by the name of its base as well.
+    base = _named_like(original.__bases__[0], Covered)
+    return _named_like(original, type("Covered", (base,), {"covers": original}))
 
 
 @cache
@@ -70,25 +70,19 @@ def _named_like(original: type, covered: type) -> type:
 def _keep_current(method: Callable[..., None], *, many: bool) -> Callable[..., None]:
     """add() and set() change the instances they get, so those that were current stay so."""
 
-    def run(manager: Any, objs: Iterable[Any], call: Callable[[], None]) -> None:
-        scheme, model = scheme_of(manager.model), manager.model
+    @wraps(method)
+    def wrapper(manager: Any, *args: Any, **options: Any) -> None:
+        if many:
+            args = (tuple(args[0] if args else options.pop("objs")), *args[1:])
+        model, scheme = manager.model, scheme_of(manager.model)
         assert scheme is not None
         using = router.db_for_write(model, instance=manager.instance)
-        saved = [obj for obj in objs if isinstance(obj, model) and obj.pk is not None]
-        batch = Batch(scheme, using, saved)
-        # With bulk=False they save one by one, and a refusal must not doom an outer transaction.
+        objs = [obj for obj in (args[0] if many else args) if isinstance(obj, model)]
+        # With bulk=False each one saves itself, and the savepoint lets a refusal be caught.
+        batch = Batch(scheme, using, objs if options.get("bulk", True) else [])
         with transaction.atomic(using):
             batch.lock()
-            call()
+            method(manager, *args, **options)
             batch.written((), every_row=False)
 
-    @wraps(method)
-    def add(manager: Any, *objs: Any, **options: Any) -> None:
-        run(manager, objs, lambda: method(manager, *objs, **options))
-
-    @wraps(method)
-    def set_(manager: Any, objs: Iterable[Any], **options: Any) -> None:
-        objs = tuple(objs)
-        run(manager, objs, lambda: method(manager, objs, **options))
-
-    return set_ if many else add
+    return wrapper

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import Any, Self, TypeVar
 
 from django.db import connections, transaction
-from django.db.models import BigIntegerField, Model
+from django.db.models import BigIntegerField, Expression, Model
 from django.db.models.functions import Greatest
 
 from django_locking.db.versions import copies
@@ -40,7 +41,8 @@ class VersionedQuerySet(RaisingUpserts, LockingQuerySet[M]):
         scheme = scheme_of(self.model)
         if scheme is None or not scheme.guards(kwargs):
             return super().update(**kwargs)
-        using, raised = write_alias(self), scheme.raised
+        using = write_alias(self)
+        raised: Expression = scheme.raised
         if scheme.name in kwargs:
             raised = Greatest(raised, kwargs.pop(scheme.name), output_field=BigIntegerField())
         # The version goes last, because MySQL's assignments see the ones before them.
@@ -63,8 +65,8 @@ class VersionedQuerySet(RaisingUpserts, LockingQuerySet[M]):
             matching = self.using(using).order_by().values(pk)
             locking = for_update(scheme, using).filter(pk__in=matching)
             keys = list(locking.values_list("pk", flat=True))
-            rows = super(VersionedQuerySet, self.using(using).filter(**{f"{pk}__in": keys}))
-            count: int = rows.update(**values, **(version if in_root else {}))
+            rows = self.using(using).filter(**{f"{pk}__in": keys})
+            count = LockingQuerySet.update(rows, **values, **(version if in_root else {}))
             if count and not in_root:
                 scheme.rows(using).filter(pk__in=keys).update(**version)
             record_write(connections[using], scheme.root)
@@ -76,7 +78,8 @@ class VersionedQuerySet(RaisingUpserts, LockingQuerySet[M]):
     ) -> int:
         scheme, objs, fields = scheme_of(self.model), list(objs), list(fields or ())
         # set_RELATED_order() passes instances that it made up, and writes nothing but the order.
-        if scheme is None or not scheme.guards(fields) or fields == ["_order"]:
+        ordering = fields == ["_order"] and all(obj._state.adding for obj in objs)
+        if scheme is None or not scheme.guards(fields) or ordering:
             return super().bulk_update(objs, fields, batch_size)
         # Django's own checks of the arguments come before any lock.
         super().bulk_update([obj for obj in objs if _has_no_key(obj)], fields, batch_size)
@@ -110,11 +113,9 @@ class VersionedQuerySet(RaisingUpserts, LockingQuerySet[M]):
             return create(objs, *options)
         using = write_alias(self)
         connection, unsure = connections[using], ignore_conflicts or update_conflicts
-        new, read = [], []
-        for obj in objs:
-            (read if unsure and not copies.is_new(obj, scheme) else new).append(obj)
-        for obj in new:
-            copies.prepare_insert(obj, scheme)
+        read = [obj for obj in objs if unsure and not copies.is_new(obj, scheme)]
+        new = [obj for obj in objs if not unsure or copies.is_new(obj, scheme)]
+        distinct = [copies.prepare_insert(obj, scheme) for obj in new]
         if read:
             batch = Batch(scheme, using, read)
             with transaction.atomic(using, savepoint=False):
@@ -130,8 +131,8 @@ class VersionedQuerySet(RaisingUpserts, LockingQuerySet[M]):
         else:
             create(objs, *options)
         record_write(connection, scheme.root)
-        for obj in new:
-            if unsure:
+        for obj, version_is_distinct in zip(new, distinct, strict=True):
+            if unsure and not version_is_distinct:
                 copies.note_unsure_insert(obj, scheme)
             else:
                 copies.note_insert(obj, scheme, connection)
@@ -150,12 +151,13 @@ class Batch:
         self.copies = [
             (obj, scheme.key(obj), copies.seen_version(obj, scheme, using)) for obj in objs
         ]
+        self.keys = Counter(key for obj, key, _ in self.copies if not _has_no_key(obj))
         self.refused: list[Model] = []
         self.versions: dict[Any, int] = {}
 
     def lock(self) -> None:
         """Lock the rows and find the copies that may not write them. Needs a transaction."""
-        self.versions = lock_versions(self.scheme, self.using, {key for _, key, _ in self.copies})
+        self.versions = lock_versions(self.scheme, self.using, self.keys)
         unclaimed = dict(self.versions)
         for obj, key, seen in self.copies:
             # Of two copies of one row, the second is stale once the first has written.
@@ -165,16 +167,16 @@ class Batch:
     def is_gone(self, obj: Model) -> bool:
         return self.scheme.key(obj) not in self.versions
 
-    def written(self, fields: Iterable[str], *, every_row: bool) -> None:
+    def written(self, fields: Collection[str], *, every_row: bool) -> None:
         """Move on the copies that were current, and those that overwrote all that they hold."""
         scheme, connection, before = self.scheme, connections[self.using], self.versions
         if every_row and len(before) == len(self.copies):
             after = {key: version + 1 for key, version in before.items()}
         else:
             after = lock_versions(scheme, self.using, before)
-        unclaimed = {key for key, version in after.items() if version != before[key]}
         for obj, key, seen in self.copies:
-            if key in unclaimed:
-                unclaimed.remove(key)
-                if seen == before[key] or (overwriting() and scheme.is_whole(obj, fields)):
-                    copies.note_write(obj, scheme, connection, after[key])
+            # Of two copies that overwrote one row, neither knows whose values are there.
+            if after.get(key) == before.get(key) or (fields and self.keys[key] > 1):
+                continue
+            if seen == before[key] or (overwriting() and scheme.is_whole(obj, fields)):
+                copies.note_write(obj, scheme, connection, after[key])

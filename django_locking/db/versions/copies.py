@@ -11,12 +11,11 @@ from copy import deepcopy
 from typing import Any, NamedTuple
 
 from django.core.exceptions import ValidationError
-from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import Model, QuerySet
 
 from django_locking.db.versions.journal import Work, last_write, record_write
-from django_locking.db.versions.scheme import Scheme, clean_key, scheme_of
+from django_locking.db.versions.scheme import Scheme, clean_key
 
 FIRST_VERSION = 1
 _VERSIONS = range(-(2**63), 2**63 - 1)
@@ -84,30 +83,31 @@ def note_write(
     if work is None:
         state.version_proviso = None
     else:
-        before = data.get(scheme.name, FIRST_VERSION), _seen_key(instance), proviso
-        # Steps that share a fate fold into one, or the chain would grow with every save.
-        while (earlier := before[2]) and earlier.before and earlier.work:
-            if earlier.work.current() is not work:
-                if not _shares_fate(earlier, earlier.before[2]):
-                    break
-                before = (*before[:2], earlier._replace(before=earlier.before[2].before))  # type: ignore[union-attr]
-            else:
-                before = earlier.before
-        state.version_proviso = Proviso(work, None, version, before)
+        before = data.get(scheme.name, FIRST_VERSION), _seen_key(instance), _folded(proviso)
+        state.version_proviso = _folded(Proviso(work, None, version, before))
     state.version_key = instance.pk
     data[scheme.name] = version
 
 
-def _shares_fate(newer: Any, older: Any) -> bool:
-    return bool(
-        older and older.before and older.work and older.work.current() is newer.work.current()
-    )
+def _folded(proviso: Proviso | None) -> Proviso | None:
+    """Make one step of writes that share a fate, or the chain would grow with every save."""
+    while proviso and proviso.work and proviso.before:
+        older = proviso.before[2]
+        if not (older and older.work and older.before):
+            break
+        if older.work.current() is not proviso.work.current():
+            break
+        proviso = Proviso(proviso.work, None, proviso.version, older.before)
+    return proviso
 
 
-def note_refresh(instance: Any, scheme: Scheme, fresh: Any, version: Any) -> None:
-    """`instance`, which had `version` (None: deferred), took over what `fresh` had loaded."""
+def note_refresh(instance: Any, scheme: Scheme, fresh: Any, version: Any, lazy: bool) -> None:
+    """`instance`, which had `version` (None: deferred), took over what `fresh` had loaded.
+
+    `lazy`: it only loaded fields that were deferred.
+    """
     state, data = instance._state, instance.__dict__
-    if scheme.is_whole(instance, fresh.__dict__):
+    if not lazy and scheme.is_whole(instance, fresh.__dict__):
         state.version_key = instance.pk
         state.version_proviso = getattr(fresh._state, "version_proviso", None)
         if scheme.name not in fresh.__dict__:
@@ -134,6 +134,13 @@ def note_unsure_insert(instance: Any, scheme: Scheme) -> None:
     """The copy was inserted, unless the database met a row with its key and kept that."""
     instance._state.version_key = instance.pk
     instance._state.version_proviso = Proviso(None, held_values(instance, scheme))
+
+
+def note_parent(parent: Any, child: Any) -> None:
+    """`parent` was made from the values of `child`, so it has seen no more than the child has."""
+    if not hasattr(parent._state, "version_key"):
+        parent._state.version_key = None if is_new(child, child._meta.version_scheme) else parent.pk
+        parent._state.version_proviso = getattr(child._state, "version_proviso", None)
 
 
 def prepare_pickle(instance: Any, scheme: Scheme, state: Any) -> None:
@@ -176,7 +183,8 @@ def seen_version(instance: Any, scheme: Scheme, using: str) -> int | None:
 def compare_with_row(instance: Any, scheme: Scheme, using: str) -> bool:
     """End the doubt if the row has the values that the copy saw. Fill in a deferred version."""
     proviso = getattr(instance._state, "version_proviso", None)
-    seen = held_values(instance, scheme) | ((proviso and proviso.values) or {})
+    read = (proviso and proviso.values) or {}
+    seen = {name: read.get(name, now) for name, now in held_values(instance, scheme).items()}
     rows: QuerySet[Any] = QuerySet(type(instance), using=using)
     row = rows.only(scheme.name, *seen).filter(pk=instance.pk).order_by("pk").first()
     if row is None:
@@ -184,10 +192,11 @@ def compare_with_row(instance: Any, scheme: Scheme, using: str) -> bool:
     same = all(_equal(row, name, value) for name, value in seen.items())
     # A copy that differs saw some earlier version, and the row never returns to any of those.
     version = row.__dict__[scheme.name]
-    instance.__dict__.setdefault(scheme.name, version if same else version - 1)
-    if same:
-        instance._state.version_proviso = getattr(row._state, "version_proviso", None)
-    return same
+    held = instance.__dict__.setdefault(scheme.name, version if same else version - 1)
+    if not same or held != version:
+        return False
+    instance._state.version_proviso = getattr(row._state, "version_proviso", None)
+    return True
 
 
 def _equal(row: Model, name: str, value: Any) -> bool:
@@ -197,29 +206,23 @@ def _equal(row: Model, name: str, value: Any) -> bool:
     return False
 
 
-def prepare_insert(instance: Any, scheme: Scheme) -> None:
-    """Choose the version of a new row."""
+def note_init(instance: Any, scheme: Scheme, given: dict[str, Any]) -> None:
+    pk = scheme.root._meta.pk
+    generated = pk.has_db_default() or (pk.has_default() and callable(pk.default))
+    if generated and not given.keys() & {"pk", pk.name, pk.attname}:
+        instance._state.default_key = instance.__dict__.get(pk.attname)
+
+
+def prepare_insert(instance: Any, scheme: Scheme) -> bool:
+    """Choose the version of a new row. Return whether no other row with its key can have it."""
     settle(instance, scheme.name)
-    data = instance.__dict__
-    given = data.get(scheme.name) if _seen_key(instance) is None else None
-    if given not in (None, FIRST_VERSION):
-        return
+    data, meta = instance.__dict__, scheme.root._meta
+    fresh = _seen_key(instance) is None
+    if fresh and data.get(scheme.name, FIRST_VERSION) != FIRST_VERSION:
+        return False
     # A key that the caller chose may have been a deleted row's. Copies of that row would match
     # again if the count began at 1, so it begins at a number that the old row never reached.
-    keys = scheme.root._meta.pk_fields
-    generated = all(key.has_default() or key.has_db_default() for key in keys)
-    chosen = not generated and instance._is_pk_set(scheme.root._meta)
+    default = getattr(instance._state, "default_key", None) if fresh else None
+    chosen: bool = instance._is_pk_set(meta) and getattr(instance, meta.pk.attname) != default
     data[scheme.name] = time.time_ns() // 1000 if chosen else FIRST_VERSION
-
-
-def row_raised(instance: Any, using: str, version: int) -> None:
-    """Tell a copy that a write, whose values it holds, raised its row by one to `version`.
-
-    A copy that was current stays current, and a stale one stays stale.
-    """
-    scheme = scheme_of(instance)
-    if scheme is None or is_new(instance, scheme):
-        return
-    proviso = getattr(instance._state, "version_proviso", None)
-    if instance.__dict__.get(scheme.name) == version - 1 and (proviso is None or proviso.work):
-        note_write(instance, scheme, connections[using], version)
+    return chosen

@@ -8,9 +8,11 @@ from collections.abc import Callable
 from typing import Any
 
 from django.db.models import CASCADE, DO_NOTHING, PROTECT, RESTRICT, SET_NULL, Model, QuerySet
+from django.db.models.fields.related_descriptors import ForwardOneToOneDescriptor
 from django.db.models.options import Options
 from django.utils.functional import SimpleLazyObject, cached_property
 
+from django_locking.db.versions.copies import note_parent
 from django_locking.db.versions.instances import CheckedWrites
 from django_locking.db.versions.scheme import Scheme, scheme_of
 
@@ -21,6 +23,9 @@ def install(model: Any, scheme: Scheme, cover_manager: Callable[[Any], Any]) -> 
     meta.version_scheme, meta.cover_manager = scheme, cover_manager
     meta.__class__ = _VersionedOptions
     meta._expire_cache(reverse=False)
+    for link in meta.parents.values():
+        if link is not None and type(getattr(model, link.name)) is ForwardOneToOneDescriptor:
+            setattr(model, link.name, _ParentLink(link))
     for field in meta.local_fields:
         handler = getattr(field.remote_field, "on_delete", None)
         if _may_update_by_pk(handler):
@@ -53,6 +58,16 @@ class _VersionedOptions(Options):  # type: ignore[type-arg]
         return self.cover_manager(super().base_manager)
 
 
+class _ParentLink(ForwardOneToOneDescriptor):  # type: ignore[type-arg]
+    """`child.parent_ptr` is built from the child's values, without a query or from_db()."""
+
+    def get_object(self, instance: Any) -> Any:
+        parent = super().get_object(instance)
+        if scheme_of(parent) is not None:
+            note_parent(parent, instance)
+        return parent
+
+
 def _may_update_by_pk(handler: Any) -> bool:
     return (
         callable(handler)
@@ -70,7 +85,7 @@ class _OnDelete(SimpleLazyObject):  # type: ignore[type-arg]
     """
 
     def __call__(self, collector: Any, field: Any, sub_objs: Any, using: str) -> None:
-        self.__reduce__()[1][0](collector, field, sub_objs, using)  # type: ignore[index, operator]
+        self.__reduce__()[1][0](collector, field, sub_objs, using)  # type: ignore[operator]
         for (updated, _), batches in collector.field_updates.items():
             if scheme_of(updated.model) is not None:
                 rows = updated.model._base_manager.using(using)

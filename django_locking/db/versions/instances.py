@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import nullcontext
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from django.db import connections, router, transaction
 from django.db.models import Model
@@ -48,16 +48,19 @@ class _Recorder:
 class CheckedWrites(Model):
     """Sits directly above Model in a versioned model's MRO, under every override of the user's."""
 
-    _meta: Any
+    _meta: ClassVar[Any]
 
     class Meta:
         abstract = True
 
-    @classmethod
-    def from_db(cls, db: Any, field_names: Any, values: Any, **kwargs: Any) -> Self:
-        instance = super().from_db(db, field_names, values, **kwargs)
-        copies.note_read(instance, cls._meta.version_scheme, db)
-        return instance
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if not args:
+            copies.note_init(self, self._meta.version_scheme, kwargs)
+
+    def clean_fields(self, exclude: Any = None) -> None:
+        self._meta.version_scheme.field.check_form(self, exclude)
+        super().clean_fields(exclude)
 
     def __getstate__(self) -> dict[str, Any]:
         scheme = self._meta.version_scheme
@@ -65,6 +68,12 @@ class CheckedWrites(Model):
         state: dict[str, Any] = super().__getstate__()
         copies.prepare_pickle(self, scheme, state["_state"])
         return state
+
+    @classmethod
+    def from_db(cls, db: Any, field_names: Any, values: Any, **kwargs: Any) -> Self:
+        instance = super().from_db(db, field_names, values, **kwargs)
+        copies.note_read(instance, cls._meta.version_scheme, db)
+        return instance
 
     def refresh_from_db(
         self, using: str | None = None, fields: Any = None, from_queryset: Any = None
@@ -75,11 +84,13 @@ class CheckedWrites(Model):
         source: Any = _Recorder(from_queryset)
         copies.settle(self, scheme.name)
         version = self.__dict__.get(scheme.name)
+        fields = None if fields is None else list(fields)
+        lazy = fields is not None and self.get_deferred_fields().issuperset(fields)
         super().refresh_from_db(using, fields, source)
         if isinstance(source.result, Model):
-            copies.note_refresh(self, scheme, source.result, version)
+            copies.note_refresh(self, scheme, source.result, version, lazy)
 
-    def save_base(  # type: ignore[override]
+    def save_base(
         self,
         raw: bool = False,
         force_insert: Any = False,
@@ -109,6 +120,8 @@ class CheckedWrites(Model):
         update_fields: Any = None,
     ) -> bool:
         scheme = self._meta.version_scheme
+        if cls is scheme.root and not raw and (force_insert or copies.is_new(self, scheme)):
+            copies.prepare_insert(self, scheme)
         # A fixture is meant to replace the row. It calls Model.save_base(), past the one above.
         with allow_overwrite() if raw else nullcontext():
             updated: bool = super()._save_table(  # type: ignore[misc]
@@ -125,13 +138,7 @@ class CheckedWrites(Model):
             self._state.version_key = self.pk  # type: ignore[attr-defined]
         return updated
 
-    def _do_insert(self, manager: Any, *args: Any, **kwargs: Any) -> Any:
-        scheme = self._meta.version_scheme
-        if manager.model is scheme.root:
-            copies.prepare_insert(self, scheme)
-        return super()._do_insert(manager, *args, **kwargs)  # type: ignore[misc]
-
-    def _do_update(
+    def _do_update(  # type: ignore[override]
         self,
         base_qs: Any,
         using: str,
@@ -144,7 +151,7 @@ class CheckedWrites(Model):
         """Django 6 adds `returning` and wants a list of rows. 5.2 only tests the result's truth."""
         scheme = self._meta.version_scheme
         if base_qs.model is not scheme.root or not scheme.guards(update_fields):
-            return super()._do_update(  # type: ignore[misc]
+            return super()._do_update(
                 base_qs, using, pk_val, values, update_fields, forced_update, *returning
             )
         connection = connections[using]
@@ -170,6 +177,8 @@ class CheckedWrites(Model):
                 if result and scheme.is_whole(self, update_fields):
                     version = row.values_list(scheme.name, flat=True).get()
                     copies.note_write(self, scheme, connection, version)
+            if not result and not copies.is_new(self, scheme):
+                copies.prepare_insert(self, scheme)
             return result
         if copies.is_new(self, scheme) and not row.exists():
             return []
@@ -177,13 +186,13 @@ class CheckedWrites(Model):
 
     def delete(self, using: Any = None, keep_parents: bool = False) -> tuple[int, dict[str, int]]:
         scheme = self._meta.version_scheme
-        if not self._is_pk_set() or (overwriting() and not keep_parents):  # type: ignore[attr-defined]
+        if not self._is_pk_set() or (overwriting() and not keep_parents):
             return super().delete(using, keep_parents)
         using = using or router.db_for_write(type(self), instance=self)
         connection, key = connections[using], scheme.key(self)
         version = copies.seen_version(self, scheme, using)
         collector = Collector(using=using, origin=self)
-        if version is not None and collector.can_fast_delete(self):  # type: ignore[arg-type]
+        if version is not None and collector.can_fast_delete(self):
             with transaction.mark_for_rollback_on_error(using):
                 deleted = delete_if_current(connection, scheme, key, version)
             if deleted:

@@ -50,8 +50,9 @@ class Scheme:
 
     def key(self, instance: Model) -> Any:
         """The copy's primary key in the version's table, as the database would return it."""
-        pk = self.root._meta.pk
-        return clean_key(self.root, getattr(instance, pk.attname))
+        key = getattr(instance, self.root._meta.pk.attname)
+        # A child that was built from its own key has not passed that on to its parents.
+        return clean_key(self.root, instance.pk if key is None else key)
 
     def rows(self, using: str) -> QuerySet[Any]:
         """The version's table, with no manager's filter and without raising the version."""

@@ -49,7 +49,7 @@ def delete_if_current(
 
 
 @lru_cache(maxsize=4096)
-def _update_sql(using: str, scheme: Scheme, columns: tuple[str, ...]) -> str | None:
+def _update_sql(using: str, scheme: Scheme, columns: tuple[Any, ...]) -> str | None:
     connection, meta = connections[using], scheme.root._meta
     for field in meta.local_concrete_fields:
         if field.column in columns and (
@@ -57,13 +57,13 @@ def _update_sql(using: str, scheme: Scheme, columns: tuple[str, ...]) -> str | N
         ):
             return None
     quote = connection.ops.quote_name
-    assignments = ", ".join(f"{quote(name)} = %s" for name in (*columns, scheme.field.column))
+    assignments = ", ".join(f"{quote(str(name))} = %s" for name in (*columns, scheme.field.column))
     return f"UPDATE {quote(meta.db_table)} SET {assignments} WHERE {_where(connection, scheme)}"
 
 
 def _where(connection: BaseDatabaseWrapper, scheme: Scheme) -> str:
     fields = (*scheme.root._meta.pk_fields, scheme.field)
-    return " AND ".join(f"{connection.ops.quote_name(field.column)} = %s" for field in fields)
+    return " AND ".join(f"{connection.ops.quote_name(str(field.column))} = %s" for field in fields)
 
 
 def _run(

@@ -1,0 +1,204 @@
+import uuid
+
+from django.contrib.auth.models import AbstractBaseUser, BaseUserManager
+from django.contrib.contenttypes.fields import GenericForeignKey, GenericRelation
+from django.contrib.contenttypes.models import ContentType
+from django.db import models
+from django.db.models import F
+
+from django_locking.models import VersionedModel, VersionField
+
+
+class Account(VersionedModel):
+    name = models.CharField(max_length=40, default="")
+    balance = models.IntegerField(default=0)
+    views = models.IntegerField(default=0)
+    email = models.CharField(max_length=40, null=True, unique=True)  # noqa: DJ001
+
+    unversioned_fields = ["views"]
+
+
+class AccountProxy(Account):
+    class Meta:
+        proxy = True
+
+
+class Place(VersionedModel):
+    balance = models.IntegerField(default=0)
+
+
+class Shop(Place):
+    stock = models.IntegerField(default=0)
+
+
+class Bakery(Shop):
+    ovens = models.IntegerField(default=0)
+
+
+class Balance(models.Model):
+    balance = models.IntegerField(default=0)
+
+    class Meta:
+        abstract = True
+
+
+class BaseLast(Balance, VersionedModel):
+    pass
+
+
+class Renamed(VersionedModel, Balance):
+    version = None
+    revision = VersionField(db_column="rev")
+
+
+class FieldOnly(Balance):
+    version = VersionField()
+
+
+class Composite(VersionedModel, Balance):
+    pk = models.CompositePrimaryKey("region", "number")
+    region = models.CharField(max_length=5, default="north")
+    number = models.IntegerField(default=1)
+
+
+class Token(VersionedModel, Balance):
+    id = models.UUIDField(primary_key=True, default=uuid.uuid4)
+
+
+class Code(VersionedModel, Balance):
+    code = models.CharField(primary_key=True, max_length=9, default="")
+
+
+class SoftDelete(models.Model):
+    deleted = models.BooleanField(default=False)
+
+    class Meta:
+        abstract = True
+
+    def delete(self, *args, **kwargs):
+        self.deleted = True
+        self.save(update_fields=["deleted"])
+
+
+class OwnSave(VersionedModel, SoftDelete, Balance):
+    class Meta:
+        select_on_save = True
+
+    def save(self, **kwargs):
+        self.balance = abs(self.balance)
+        super().save(**kwargs)
+
+
+class PositiveQuerySet(models.QuerySet):
+    def positive(self):
+        return self.filter(balance__gt=0)
+
+
+class HandWrittenManager(models.Manager):
+    use_in_migrations = True
+
+    def get_queryset(self):
+        return PositiveQuerySet(self.model, using=self._db)
+
+
+class OwnManager(VersionedModel, Balance):
+    objects = HandWrittenManager()
+    generated = PositiveQuerySet.as_manager()
+    plain = models.Manager()
+
+    class Meta:
+        base_manager_name = "plain"
+
+
+class Member(AbstractBaseUser, VersionedModel):
+    username = models.CharField(max_length=20, unique=True)
+
+    objects = BaseUserManager()
+
+    USERNAME_FIELD = "username"
+
+
+class Note(VersionedModel):
+    content_type = models.ForeignKey(ContentType, models.CASCADE)
+    object_id = models.BigIntegerField()
+    subject = GenericForeignKey()
+
+
+class Shelf(models.Model):
+    notes = GenericRelation(Note)
+
+
+def nothing():
+    return None
+
+
+def row_by_row(collector, field, sub_objs, using):
+    for row in sub_objs:
+        collector.add_field_update(field, None, [row])
+
+
+def shelf(on_delete, name):
+    return models.ForeignKey(Shelf, on_delete, null=True, default=None, related_name=name)
+
+
+class Book(VersionedModel):
+    title = models.CharField(max_length=20, default="")
+    shelf = shelf(models.SET_NULL, "books")
+
+
+class Leaflet(VersionedModel):
+    by_default = shelf(models.SET_DEFAULT, "+")
+    by_value = shelf(models.SET(None), "+")
+    by_callable = shelf(models.SET(nothing), "+")
+    by_own_handler = shelf(row_by_row, "+")
+
+
+class Chapter(VersionedModel):
+    book = models.ForeignKey(Book, models.CASCADE)
+
+    class Meta:
+        order_with_respect_to = "book"
+
+
+class Bookmark(models.Model):
+    book = models.ForeignKey(Book, models.PROTECT)
+
+
+class Reversed(models.CharField):
+    def get_prep_value(self, value):
+        return value[::-1]
+
+    def from_db_value(self, value, expression, connection):
+        return value[::-1]
+
+
+class Counting(models.IntegerField):
+    def pre_save(self, instance, add):
+        if not add:
+            instance.saves += 1
+        return instance.saves
+
+
+class Sample(VersionedModel):
+    text = models.TextField(default="", db_column="Mixed Case")
+    number = models.BigIntegerField(null=True)
+    ratio = models.FloatField(null=True)
+    flag = models.BooleanField(default=False)
+    price = models.DecimalField(max_digits=9, decimal_places=2, null=True)
+    moment = models.DateTimeField(null=True)
+    day = models.DateField(null=True)
+    span = models.DurationField(null=True)
+    token = models.UUIDField(null=True)
+    data = models.JSONField(null=True)
+    file = models.FileField(default="")
+    secret = Reversed(max_length=20, default="")
+    saves = Counting(default=0)
+    shelf = models.ForeignKey(Shelf, models.CASCADE, null=True)
+
+
+class Computed(VersionedModel, Balance):
+    level = models.IntegerField(db_default=7)
+    blob = models.BinaryField(default=b"")
+    double = models.GeneratedField(
+        expression=F("balance") * 2, output_field=models.IntegerField(), db_persist=True
+    )
