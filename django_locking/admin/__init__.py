@@ -1,0 +1,16 @@
+from django_locking.admin.editing import VersionedAdmin, VersionedAdminMixin
+from django_locking.admin.inlines import (
+    VersionedInlineMixin,
+    VersionedStackedInline,
+    VersionedTabularInline,
+)
+from django_locking.admin.panel import SourceLockAdmin
+
+__all__ = [
+    "SourceLockAdmin",
+    "VersionedAdmin",
+    "VersionedAdminMixin",
+    "VersionedInlineMixin",
+    "VersionedStackedInline",
+    "VersionedTabularInline",
+]

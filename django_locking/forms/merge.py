@@ -1,0 +1,73 @@
+"""The three-way merge of what the editor was shown, what they submitted and what is saved."""
+
+from typing import Any
+
+from django import forms
+
+from django_locking.forms import values
+from django_locking.forms.conflict import Change
+from django_locking.forms.state import State
+
+
+def is_secret(bound: forms.BoundField) -> bool:
+    """A password's saved value was never shown, so it is neither compared nor merged."""
+    return isinstance(bound.field.widget, forms.PasswordInput)
+
+
+def was_edited(bound: forms.BoundField, seen: State) -> bool:
+    if is_secret(bound):
+        return bool(bound.data)
+    if isinstance(bound.field, forms.FileField):
+        return bound.data is not None
+    return not seen.showed(bound.name, values.canonical(bound.field, values.typed(bound)))
+
+
+def merge(bound: forms.BoundField, seen: State) -> Change | None:
+    """Put the editor's change to this field on top of the saved value."""
+    if is_secret(bound):
+        return None
+    name, field, typed = bound.name, bound.field, values.typed(bound)
+    theirs, yours = values.saved(bound), values.canonical(field, typed)
+    edited, changed = was_edited(bound, seen), not seen.showed(name, theirs)
+    if name not in seen.digests and not edited:
+        return None
+    # Files are not compared: an upload may have the name of the saved one.
+    agreed = theirs == yours and not isinstance(field, forms.FileField)
+    if agreed or not (edited or changed):
+        return None
+    change = Change(
+        bound, "clash", values.display(field, bound.initial), values.display(field, typed)
+    )
+    if not changed:
+        change.kind = "kept"
+    elif not edited:
+        change.kind = "updated"
+        take_saved(bound)
+    elif isinstance(theirs, list) and name in seen.digests:
+        change.kind = "combined"
+        _submit(
+            bound,
+            [
+                member
+                for member in dict.fromkeys([*theirs, *yours])
+                if (member in theirs and member in yours) or not seen.showed_member(name, member)
+            ],
+        )
+    return change
+
+
+def is_upload(bound: forms.BoundField) -> bool:
+    return isinstance(bound.field, forms.FileField) and hasattr(bound.data, "name")
+
+
+def take_saved(bound: forms.BoundField) -> None:
+    """Make the form validate, save and render the saved value in place of the submitted one."""
+    _submit(bound, values.as_submitted(bound.field, bound.initial))
+    if isinstance(bound.field.widget, forms.ClearableFileInput):
+        bound.field.widget.checked = False
+
+
+def _submit(bound: forms.BoundField, data: Any) -> None:
+    # A widget may spread its value over any inputs, and can read them but not write them. So
+    # this form's own copy of the widget is told the answer.
+    bound.field.widget.value_from_datadict = lambda *arguments: data

@@ -1,0 +1,111 @@
+"""A form field's value in a form fit for comparing, and in a form fit for reading."""
+
+import json
+from datetime import UTC, date, datetime, time
+from decimal import Decimal
+from typing import Any
+
+from django import forms
+from django.core.exceptions import ValidationError
+from django.utils import formats, timezone
+from django.utils.choices import flatten_choices
+from django.utils.translation import gettext
+
+# Sorted members for a multiple choice, text for the rest.
+Canonical = str | list[str]
+
+
+def typed(bound: forms.BoundField) -> Any:
+    """What the editor submitted: as a Python value, or as it was typed if that is invalid."""
+    data = bound.data
+    if isinstance(bound.field, forms.FileField):
+        return bound.initial if data is None else data
+    if isinstance(bound.field, forms.ModelChoiceField):
+        return data
+    try:
+        return bound.field.clean(data)
+    except ValidationError:
+        return data
+
+
+def canonical(field: forms.Field, value: Any) -> Canonical:
+    """The same for two values that differ only by their trip through a browser."""
+    if isinstance(field, forms.ModelChoiceField):
+        value = field.prepare_value(value)
+    if isinstance(field, forms.MultipleChoiceField | forms.ModelMultipleChoiceField):
+        return sorted({str(member) for member in value or ()})
+    if isinstance(field, forms.JSONField):
+        return json.dumps(value, sort_keys=True, default=str)
+    if isinstance(field, forms.BooleanField) and not isinstance(field, forms.NullBooleanField):
+        return str(bool(value))
+    if isinstance(value, datetime) and timezone.is_aware(value):
+        value = value.astimezone(UTC)
+    if isinstance(value, Decimal | float):
+        digits = format(Decimal(str(value)), "f")
+        return digits.rstrip("0").rstrip(".") if "." in digits else digits
+    text = "" if value is None else str(value).replace("\r\n", "\n").replace("\r", "\n")
+    if isinstance(field.widget, forms.TextInput):
+        text = text.replace("\n", "")
+    return text.strip() if getattr(field, "strip", False) else text
+
+
+def saved(bound: forms.BoundField) -> Canonical:
+    """The row's value, less the members that this editor is not offered."""
+    field, value = bound.field, bound.initial
+    if isinstance(field, forms.ModelMultipleChoiceField) and value:
+        value = _offered(field, canonical(field, value))
+    return canonical(field, value)
+
+
+def as_submitted(field: forms.Field, value: Any) -> Any:
+    """What the field's widget would have read from a request that left `value` as it is."""
+    if isinstance(field, forms.FileField):
+        return None
+    value = field.prepare_value(value)
+    if isinstance(field.widget, forms.MultiWidget) and not isinstance(value, list | tuple):
+        return field.widget.decompress(value)
+    return value
+
+
+def display(field: forms.Field, value: Any) -> str:
+    """Plain text for the editor. Empty for an empty value."""
+    if field.widget.is_hidden or isinstance(field.widget, forms.PasswordInput):
+        return gettext("(not shown)")
+    if isinstance(field, forms.ModelChoiceField | forms.ChoiceField):
+        chosen = canonical(field, value)
+        return _labels(field, [chosen] if isinstance(chosen, str) else chosen)
+    if isinstance(field, forms.FileField):
+        return getattr(value, "name", None) or ""
+    if isinstance(field, forms.JSONField) and not isinstance(value, str | None):
+        return json.dumps(value, ensure_ascii=False, indent=2, sort_keys=True, default=str)
+    if isinstance(value, bool):
+        return gettext("Yes") if value else gettext("No")
+    if isinstance(value, datetime) and timezone.is_aware(value):
+        value = timezone.localtime(value)
+    if isinstance(value, datetime | time) and value.second:
+        # The locale's formats stop at the minute, and two values must not look the same.
+        return str(formats.localize_input(value))
+    if isinstance(value, date | time):
+        return str(formats.localize(value))
+    if isinstance(value, list | tuple):
+        return ", ".join(str(part) for part in value if part not in (None, ""))
+    return "" if value is None else str(value).replace("\r\n", "\n")
+
+
+def _labels(field: "forms.ModelChoiceField[Any] | forms.ChoiceField", keys: list[str]) -> str:
+    keys = [key for key in keys if key]
+    if isinstance(field, forms.ModelChoiceField):
+        labels = [str(field.label_from_instance(row)) for row in _offered(field, keys)]
+        labels += [gettext("(not available)")] * (len(labels) < len(keys))
+    else:
+        known = {str(key): str(label) for key, label in flatten_choices(field.choices)}  # type: ignore[arg-type]
+        labels = [known.get(key, key) for key in keys]
+    return ", ".join(labels)
+
+
+def _offered(field: "forms.ModelChoiceField[Any]", keys: Canonical) -> list[Any]:
+    assert field.queryset is not None
+    try:
+        return list(field.queryset.filter(**{f"{field.to_field_name or 'pk'}__in": keys}))
+    except (ValueError, TypeError, ValidationError):
+        return []

@@ -1,0 +1,49 @@
+from django.db import models
+
+from django_locking.models import VersionedModel, VersionField
+
+
+class Label(models.Model):
+    name = models.CharField(max_length=50)
+    secret = models.BooleanField(default=False)
+
+    def __str__(self):
+        return self.name
+
+
+class Product(VersionedModel):
+    name = models.CharField(max_length=100)
+    description = models.TextField(blank=True)
+    price = models.DecimalField(max_digits=8, decimal_places=2, default=0)
+    on_sale = models.BooleanField(default=False)
+    size = models.CharField(max_length=1, choices={"s": "Small", "l": "Large"}, default="s")
+    brand = models.ForeignKey(Label, models.SET_NULL, null=True, blank=True, related_name="+")
+    tags = models.ManyToManyField(Label, blank=True, related_name="+")
+    launch = models.DateTimeField(null=True, blank=True)
+    specs = models.JSONField(default=dict, blank=True)
+    manual = models.FileField(blank=True)
+    supplier_code = models.CharField(max_length=50, blank=True)
+    views = models.IntegerField(default=0)
+
+    unversioned_fields = ("views",)
+
+    def __str__(self):
+        return self.name
+
+
+class Variant(models.Model):
+    product = models.ForeignKey(Product, models.CASCADE)
+    colour = models.CharField(max_length=50)
+    stock = models.IntegerField(default=int)
+    revision = VersionField()
+
+    def __str__(self):
+        return self.colour
+
+
+class Note(models.Model):
+    product = models.ForeignKey(Product, models.CASCADE)
+    text = models.CharField(max_length=50)
+
+    def __str__(self):
+        return self.text

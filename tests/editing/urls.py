@@ -1,0 +1,61 @@
+from django.contrib import admin
+from django.urls import path
+
+from django_locking.admin import VersionedAdmin, VersionedStackedInline, VersionedTabularInline
+from django_locking.forms import VersionedUpdateView
+from tests.editing.models import Label, Note, Product, Variant
+
+
+class VariantInline(VersionedTabularInline):
+    model = Variant
+    extra = 1
+
+
+class NoteInline(admin.StackedInline):
+    model = Note
+    extra = 0
+
+
+class ProductAdmin(VersionedAdmin):
+    fieldsets = [
+        (None, {"fields": ["name", "description", ("price", "on_sale"), "brand", "tags"]}),
+        ("Details", {"fields": ["size", "launch", "specs", "manual"]}),
+    ]
+    inlines = [VariantInline, NoteInline]
+    list_display = ["__str__", "price", "on_sale", "version"]
+    list_editable = ["price", "on_sale"]
+    ordering = ["price", "pk"]
+    save_as = True
+
+    def get_form(self, request, obj=None, **kwargs):
+        form = super().get_form(request, obj, **kwargs)
+        for name in form.base_fields.keys() & {"brand", "tags"}:
+            form.base_fields[name].queryset = Label.objects.filter(secret=False)
+        return form
+
+
+class StackedVariantInline(VersionedStackedInline):
+    model = Variant
+    extra = 0
+
+
+class PlainProductAdmin(admin.ModelAdmin):
+    fields = ["name", "version"]
+    inlines = [StackedVariantInline]
+
+
+site = admin.AdminSite(name="admin")
+site.register(Product, ProductAdmin)
+site.register(Variant, VersionedAdmin)
+plain_site = admin.AdminSite(name="plain")
+plain_site.register(Product, PlainProductAdmin)
+
+update_view = VersionedUpdateView.as_view(
+    model=Product, fields=["name", "price"], success_url="/", template_name="editing/form.html"
+)
+
+urlpatterns = [
+    path("admin/", site.urls),
+    path("plain/", plain_site.urls),
+    path("product/<int:pk>/", update_view),
+]
