@@ -4,17 +4,21 @@ from datetime import timedelta
 
 
 def printable(value: object) -> str:
-    """`value` with a Python escape for each character that is invisible or acts on the display.
+    """A message, or other text, as one harmless line."""
+    return _escape(str(value).replace("\n", " "))
 
-    Backslashes are doubled, so that different names stay different.
-    """
-    return "".join(
-        char if char.isprintable() and char != "\\" else char.encode("unicode_escape").decode()
-        for char in str(value)
-    )
+
+def printable_name(name: str) -> str:
+    """A lock's name, with backslashes doubled so that different names stay different."""
+    return _escape(name.replace("\\", "\\\\"))
 
 
 def clock(duration: timedelta) -> str:
     """Hours, minutes and seconds, as in 26:03:09."""
     minutes, seconds = divmod(max(0, round(duration.total_seconds())), 60)
     return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+
+
+def _escape(text: str) -> str:
+    """Put a Python escape for each character that is invisible or acts on the display."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -95,7 +95,7 @@ def test_a_project_template_replaces_the_page(get, settings, tmp_path):
 @pytest.mark.once
 def test_the_cause_is_logged_as_one_line_of_text(get, caplog):
     get("busy")
-    assert r"/busy: secret\n\x1b[2J is held" in caplog.text
+    assert r"/busy: secret \x1b[2J is held" in caplog.text
 
 
 @pytest.mark.django_db

@@ -1,0 +1,19 @@
+from django.db import models
+
+from django_locking.models import VersionedModel, VersionField
+
+
+class Note(VersionedModel):
+    slug = models.SlugField(unique=True)
+    text = models.TextField(blank=True)
+    views = models.IntegerField(default=0)
+
+
+class Remark(models.Model):
+    note = models.ForeignKey(Note, models.CASCADE, related_name="remarks")
+
+
+class Sheet(VersionedModel):
+    version = None
+    revision = VersionField()
+    text = models.TextField(blank=True)
