@@ -1,0 +1,71 @@
+import pytest
+from playwright.sync_api import expect
+
+from django_locking import held_locks
+from tests.operators.support import AWKWARD_NAMES, eventually, names
+
+pytestmark = pytest.mark.once
+
+PANEL = "/admin/django_locking/sourcelock/"
+
+
+def test_two_operators_release_a_table_and_a_redis_lock(open_page, admin_user, hold, redis):
+    hold("in the table")
+    hold("in redis", backend=redis)
+    first = open_page(admin_user, PANEL)
+    second = open_page(admin_user, PANEL, java_script_enabled=False)
+    expect(first.locator(".lock-name")).to_have_text(["in redis", "in the table"])
+    expect(second.get_by_label("Refresh every 5 seconds")).to_be_hidden()
+    for page in (first, second):
+        page.get_by_role("link", name="Force release: in redis").press("Enter")
+
+    first.get_by_role("button", name="Yes, release it").press("Enter")
+    expect(first.locator(".messagelist")).to_have_text("Released “in redis”.")
+    hold("in redis", backend=redis)
+    second.get_by_role("button", name="Yes, release it").click()
+    expect(second.locator(".messagelist")).to_contain_text("nothing was released")
+
+    second.get_by_role("link", name="Force release: in the table").click()
+    second.get_by_role("link", name="No, leave it held").click()
+    second.get_by_role("link", name="Force release: in the table").click()
+    second.get_by_role("button", name="Yes, release it").click()
+    expect(second.locator(".lock-name")).to_have_text(["in redis"])
+    assert names() == ["in redis"]
+
+
+def test_awkward_names_stay_text_and_fit_the_screen(open_page, admin_user, hold):
+    hold(*AWKWARD_NAMES)
+    page = open_page(admin_user, PANEL)
+    assert sorted(page.locator(".lock-name").all_inner_texts()) == sorted(AWKWARD_NAMES.values())
+    assert page.locator("#result_list img, script:not([src])").count() == 0
+    for width in (1440, 1100, 800, 360):
+        page.set_viewport_size({"width": width, "height": 800})
+        for part in ("html", ".results"):
+            assert page.locator(part).evaluate("box => box.scrollWidth <= box.clientWidth")
+
+
+def test_the_refresh_is_optional_keeps_ones_place_and_admits_failure(open_page, admin_user, hold):
+    hold("first")
+    hold("first", queued=True)
+    eventually(lambda: held_locks()[0].waiters)
+    page = open_page(admin_user, PANEL)
+    page.clock.install()
+    page.reload()
+    requests = []
+    page.on("request", lambda request: requests.append(request.resource_type))
+    hold("second")
+    page.clock.run_for(6000)
+    expect(page.locator(".lock-name")).to_have_text(["first"])
+    assert "fetch" not in requests
+
+    page.get_by_label("Refresh every 5 seconds").check()
+    page.get_by_text("1 waiter").press("Enter")
+    page.clock.run_for(5000)
+    expect(page.locator(".lock-name")).to_have_text(["first", "second"])
+    expect(page.get_by_text("1 waiter")).to_be_focused()
+    expect(page.locator("#result_list li")).to_be_visible()
+
+    page.context.clear_cookies()
+    page.clock.run_for(5000)
+    expect(page.get_by_role("status")).to_contain_text("may be out of date")
+    expect(page.locator(".lock-name")).to_have_count(2)
