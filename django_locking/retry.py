@@ -166,7 +166,7 @@ class _Attempts:
             return False
         if not outermost and self.connection.needs_rollback:
             return False
-        if not outermost and conflicts.reads_from_snapshot(self.connection):
+        if not outermost and conflicts.is_blind_to_commits(self.connection):
             error.add_note(
                 "Not retried: the outer transaction reads from a snapshot, so every attempt "
                 "would see the same old rows. Put @retry_on_conflict outside that transaction."

@@ -40,7 +40,7 @@ def is_aborted_by_rival(error: BaseException) -> bool:
     return _code(error) in _ABORTED
 
 
-def reads_from_snapshot(connection: BaseDatabaseWrapper) -> bool:
+def is_blind_to_commits(connection: BaseDatabaseWrapper) -> bool:
     """Whether the open transaction, having written, is blind to what others commit."""
     if connection.vendor == "sqlite":
         return False

@@ -2,10 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+from django.db import NotSupportedError
 from django.db.backends.base.base import BaseDatabaseWrapper
+
+from django_locking.db.isolation import execute_unseen
 
 # The servers keep milliseconds in 32 bits.
 _LONGEST = (2**31 - 1) // 1000
@@ -16,12 +19,18 @@ def limit_wait(connection: BaseDatabaseWrapper, wait: float | None) -> AbstractC
     """On PostgreSQL, use it in an atomic block that an error rolls back."""
     if wait is None:
         return nullcontext()
+    if connection.vendor not in ("mysql", "postgresql"):
+        raise NotSupportedError(f"wait is not supported on {connection.display_name}.")
     limit: Callable[[Any, int], AbstractContextManager[None]]
     if connection.vendor == "mysql":
         limit = _mariadb if connection.mysql_is_mariadb else _mysql  # type: ignore[attr-defined]
     else:
-        limit = _sqlite if connection.vendor == "sqlite" else _postgresql
-    return limit(connection, math.ceil(min(wait, _LONGEST) * 1000))
+        limit = _postgresql
+    return limit(connection, to_milliseconds(wait))
+
+
+def to_milliseconds(wait: float) -> int:
+    return math.ceil(min(wait, _LONGEST) * 1000)
 
 
 @contextmanager
@@ -83,7 +92,7 @@ def _mysql(connection: BaseDatabaseWrapper, milliseconds: int) -> Iterator[None]
         return execute(f"{sql} NOWAIT" if waits else sql, *arguments)
 
     with (
-        _session_setting(
+        session_setting(
             connection,
             "SELECT @@innodb_lock_wait_timeout",
             "SET innodb_lock_wait_timeout = {:d}",
@@ -94,26 +103,14 @@ def _mysql(connection: BaseDatabaseWrapper, milliseconds: int) -> Iterator[None]
         yield
 
 
-def _sqlite(connection: BaseDatabaseWrapper, milliseconds: int) -> AbstractContextManager[None]:
-    return _session_setting(
-        connection, "PRAGMA busy_timeout", "PRAGMA busy_timeout = {:d}", milliseconds
-    )
-
-
 @contextmanager
-def _session_setting(
+def session_setting(
     connection: BaseDatabaseWrapper, read: str, write: str, value: int
-) -> Iterator[None]:
-    # The driver's cursor, because Django's refuses to run in a broken transaction or under a
-    # lost lease, and the setting must go back even then.
-    def run(sql: str) -> Any:
-        with connection.wrap_database_errors, closing(connection.connection.cursor()) as cursor:
-            cursor.execute(sql)
-            return cursor.fetchone()
-
-    (before,) = run(read)
-    run(write.format(value))
+) -> Iterator[int]:
+    """Yield the former value. It goes back even in a broken transaction or under a lost lease."""
+    ((before,),) = execute_unseen(connection, read)
+    execute_unseen(connection, write.format(value))
     try:
-        yield
+        yield before
     finally:
-        run(write.format(before))
+        execute_unseen(connection, write.format(before))

@@ -18,8 +18,9 @@ class CacheEntry(NamedTuple):
 def locate(alias: str, key: str, version: int | None) -> CacheEntry:
     """The entry on its primary server."""
     cache: Any = caches[alias]
+    client: Any
     if isinstance(cache, RedisCache):
-        client = cache._cache  # type: ignore[attr-defined]
+        client = cache._cache
         key = cache.make_and_validate_key(key, version=version)
         pool = client.get_client(key, write=True).connection_pool
         return CacheEntry(pool, key, client._serializer.dumps, client._serializer.loads)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from django.db import DatabaseError, IntegrityError, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
@@ -11,6 +11,7 @@ from django.db.models import Model
 
 from django_locking.db import conflicts
 from django_locking.db.lock_waits import limit_wait
+from django_locking.db.sqlite_writer import begin_writing
 from django_locking.exceptions import LockTimeout
 
 T = TypeVar("T")
@@ -34,7 +35,7 @@ def begin_locked(
             return _try_once(connection, model, left, lock)
         except IntegrityError:
             # A rival's new row is hidden from a snapshot, but not from the next one.
-            if met_duplicate or not (outermost and conflicts.reads_from_snapshot(connection)):
+            if met_duplicate or not (outermost and conflicts.is_blind_to_commits(connection)):
                 raise
             met_duplicate = True
         except DatabaseError as error:
@@ -60,30 +61,13 @@ def _try_once(
 ) -> tuple[ExitStack, T]:
     with ExitStack() as block:
         if connection.vendor == "sqlite":
-            with limit_wait(connection, wait):
-                _begin_writing(connection, model, block)
+            begin_writing(connection, model, wait, block)
             rows = lock()
         else:
             block.enter_context(transaction.atomic(connection.alias))
             with limit_wait(connection, wait):
                 rows = lock()
         return block.pop_all(), rows
-
-
-def _begin_writing(connection: Any, model: type[Model] | None, block: ExitStack) -> None:
-    """SQLite ignores FOR UPDATE. What it has is one write lock for the whole database."""
-    outermost, mode = connection.get_autocommit(), connection.transaction_mode
-    connection.transaction_mode = "EXCLUSIVE" if mode == "EXCLUSIVE" else "IMMEDIATE"
-    try:
-        block.enter_context(transaction.atomic(connection.alias))
-    finally:
-        connection.transaction_mode = mode
-    if not outermost:
-        assert model is not None
-        table = connection.ops.quote_name(model._meta.db_table)
-        column = connection.ops.quote_name(model._meta.pk_fields[0].column)
-        with connection.cursor() as cursor:
-            cursor.execute(f"UPDATE {table} SET {column} = {column} WHERE 0", ())
 
 
 def _timeout(

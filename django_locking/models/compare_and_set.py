@@ -39,13 +39,16 @@ def compare_and_set(
         holds |= Q((f"{tested.name}__isnull", True) if choice is None else (tested.name, choice))
     using = using or router.db_for_write(model, instance=instance)
     connection = connections[using]
-    row = VersionedQuerySet(model, using=using).filter(pk=instance.pk).order_by()
+    row: VersionedQuerySet[Model] = (
+        VersionedQuerySet(model, using=using).filter(pk=instance.pk).order_by()
+    )
     changes = {target.name: value for target, value in values.items()}
-    seen = scheme and scheme.guards(changes) and copies.seen_version(instance, scheme, using)
+    guarded = scheme is not None and scheme.guards(changes)
+    seen = copies.seen_version(instance, scheme, using) if scheme and guarded else None
 
     def write(rows: VersionedQuerySet[Model]) -> bool:
         # The version moves on only in a copy that has seen everything before this write.
-        if scheme and type(seen) is int and rows.filter(**{scheme.name: seen}).update(**changes):
+        if scheme and seen is not None and rows.filter(**{scheme.name: seen}).update(**changes):
             copies.note_write(instance, scheme, connection, seen + 1)
         elif not rows.update(**changes):
             return False
@@ -55,10 +58,11 @@ def compare_and_set(
     def miss(found: list[Any]) -> Exception:
         if found:
             return UnexpectedValueError(field, expected, found[0])
-        return StaleObjectError(model, instance.pk, scheme and vars(instance).get(scheme.name))
+        version = vars(instance).get(scheme.name) if scheme else None
+        return StaleObjectError(model, instance.pk, version)
 
     # Django can't test one table of a child model and write another in a single statement.
-    if not model._meta.concrete_model._meta.parents:
+    if all(column.model is tested.model for column in model._meta.concrete_fields):
         if write(row.filter(holds)):
             return
         found = list(row.values_list(tested.attname, flat=True))

@@ -310,6 +310,17 @@ def test_racing_creators_in_outer_transactions_all_get_the_one_row(model, key, w
     assert [row.visits for row in model.objects.all()] == [4] * 5
 
 
+@only_on("postgresql")
+def test_a_row_created_behind_the_snapshot_is_found(own_connection):
+    def visits():
+        elsewhere(lambda: Page.objects.create(url="/", visits=7))
+        return 1
+
+    use_repeatable_read()
+    with Page.objects.locked_or_create(url="/", defaults={"visits": visits}) as (page, created):
+        assert (page.visits, created) == (7, False)
+
+
 @pytest.mark.parametrize("snapshot", [False, True])
 def test_racing_creators_lose_no_visit(snapshot):
     together = context.Barrier(4)

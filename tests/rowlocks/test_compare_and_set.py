@@ -20,7 +20,7 @@ each_table = pytest.mark.parametrize(
 def test_a_current_copy_stays_current_and_others_go_stale(model, field):
     order = model.objects.create()
     other = model.objects.get()
-    compare_and_set(order, field, expected="S", to="R", also={"message": "refunding"})
+    order.compare_and_set(field, expected="S", to="R", also={"message": "refunding"})
     for copy in (order, model.objects.get()):
         assert (getattr(copy, field), copy.message, copy.version) == ("R", "refunding", 2)
     with pytest.raises(StaleObjectError):
@@ -32,7 +32,7 @@ def test_a_current_copy_stays_current_and_others_go_stale(model, field):
 def test_a_stale_copy_may_write_the_field_but_stays_stale(model, field):
     order = model.objects.create()
     model.objects.update(count=7)
-    compare_and_set(order, field, expected="S", to="R")
+    order.compare_and_set(field, expected="S", to="R")
     with pytest.raises(StaleObjectError):
         order.save()
     assert model.objects.values_list(field, "count", "version").get() == ("R", 7, 3)
@@ -44,7 +44,7 @@ def test_a_rollback_leaves_the_copy_current_until_another_writes(model, field):
 
     def set_and_roll_back():
         with transaction.atomic():
-            compare_and_set(order, field, expected=["S", "R"], to="R")
+            order.compare_and_set(field, expected=["S", "R"], to="R")
             transaction.set_rollback(True)
 
     set_and_roll_back()
@@ -60,7 +60,7 @@ def test_a_miss_changes_nothing_and_the_transaction_goes_on(model, field):
     order = model.objects.create()
     with transaction.atomic():
         with pytest.raises(UnexpectedValueError) as caught:
-            compare_and_set(order, field, expected=["A", None], to="R", also={"count": 1})
+            order.compare_and_set(field, expected=["A", None], to="R", also={"count": 1})
         assert model.objects.values_list(field, "count", "version").get() == ("S", 0, 1)
     assert vars(caught.value) == {"field": field, "expected": ["A", None], "actual": "S"}
     assert (getattr(order, field), order.count, order.version) == ("S", 0, 1)
@@ -71,7 +71,7 @@ def test_a_deleted_row_is_reported_as_gone(model, field):
     order = model.objects.create()
     model.objects.all().delete()
     with pytest.raises(StaleObjectError):
-        compare_and_set(order, field, expected="S", to="R")
+        order.compare_and_set(field, expected="S", to="R")
 
 
 @each_table
@@ -82,7 +82,7 @@ def test_racing_refunds_happen_once(model, field):
         refunds = 0
         for order in orders:
             try:
-                compare_and_set(order, field, expected="S", to="R")
+                order.compare_and_set(field, expected="S", to="R")
                 refunds += 1
             except UnexpectedValueError as error:
                 assert error.actual == "R"
@@ -94,28 +94,28 @@ def test_racing_refunds_happen_once(model, field):
 def test_a_current_copy_takes_one_flat_statement(django_assert_num_queries):
     order = Order.objects.create(status=None)
     with django_assert_num_queries(1) as queries:
-        compare_and_set(order, "status", expected=("S", None), to="R")
+        order.compare_and_set("status", expected=("S", None), to="R")
     assert "SELECT" not in queries[0]["sql"]
 
 
 def test_a_computed_value_is_neither_guessed_nor_applied_twice():
     order = Order.objects.create(count=4)
-    compare_and_set(order, "status", expected="S", to="R", also={"count": F("count") + 1})
+    order.compare_and_set("status", expected="S", to="R", also={"count": F("count") + 1})
     order.save()
     assert order.count == Order.objects.get().count == 5
 
 
 def test_a_foreign_key_takes_instances_and_keys():
     first, second, order = Owner.objects.create(), Owner.objects.create(), Order.objects.create()
-    compare_and_set(order, "owner", expected=None, to=first)
+    order.compare_and_set("owner", expected=None, to=first)
     assert order.owner is first
-    compare_and_set(order, "owner_id", expected=first, to=second.pk)
+    order.compare_and_set("owner_id", expected=first, to=second.pk)
     assert order.owner == Order.objects.get().owner == second
 
 
 def test_unversioned_fields_and_plain_models_have_no_version_to_raise():
     order, wallet = Order.objects.create(), Wallet.objects.create()
-    compare_and_set(order, "seen", expected=False, to=True)
+    order.compare_and_set("seen", expected=False, to=True)
     assert order.version == Order.objects.get(seen=True).version == 1
     compare_and_set(wallet, "balance", expected=0, to=1)
     assert wallet.balance == Wallet.objects.get().balance == 1
@@ -129,7 +129,7 @@ def test_a_miss_reports_the_real_value_past_a_snapshot(own_connection):
         Order.objects.get()
         elsewhere(lambda: Order.objects.update(status="X"))
         with pytest.raises(UnexpectedValueError, match="found 'X'"):
-            compare_and_set(order, "status", expected="S", to="R")
+            order.compare_and_set("status", expected="S", to="R")
 
 
 def test_it_goes_to_the_write_database_or_the_one_named(settings, django_assert_num_queries):
@@ -139,9 +139,9 @@ def test_it_goes_to_the_write_database_or_the_one_named(settings, django_assert_
         django_assert_num_queries(0, connection=connections["other"]),
         pytest.raises(UnexpectedValueError),
     ):
-        compare_and_set(order, "status", expected="X", to="R")
+        order.compare_and_set("status", expected="X", to="R")
     with django_assert_num_queries(0, connection=connection):
-        compare_and_set(far, "status", expected="S", to="R", using="other")
+        far.compare_and_set("status", expected="S", to="R", using="other")
 
 
 @pytest.mark.once

@@ -7,7 +7,14 @@ from asgiref.sync import async_to_sync
 from django.db import IntegrityError, OperationalError, connection, transaction
 from django.db.models import F
 
-from django_locking import LockTimeout, StaleObjectError, UnexpectedValueError, retry_on_conflict
+from django_locking import (
+    LockLost,
+    LockTimeout,
+    StaleObjectError,
+    UnexpectedValueError,
+    lock,
+    retry_on_conflict,
+)
 from django_locking.models.compare_and_set import compare_and_set
 from tests.processes import context, race
 
@@ -314,6 +321,21 @@ def test_a_cancelled_call_rolls_back_and_does_not_run_again(moment):
         with held(Order.objects.locked(pk=copy.pk), seconds=0.3):
             async_to_sync(main)()
     assert (len(runs), Owner.objects.count()) == (1, 0)
+
+
+def test_an_async_attempt_is_guarded_by_the_lease_around_it():
+    @retry_on_conflict
+    async def function():
+        await asyncio.sleep(0.15)
+        await Owner.objects.acreate()
+
+    async def main():
+        async with lock("rowlocks", max_hold=0.1):
+            await function()
+
+    with pytest.raises(LockLost):
+        async_to_sync(main)()
+    assert not Owner.objects.exists()
 
 
 def generator():

@@ -6,7 +6,7 @@ from django.db import connection, transaction
 from django.db.models import BooleanField
 from django.db.models.expressions import RawSQL
 
-from django_locking import LockLost, LockTimeout
+from django_locking import LockLost, LockTimeout, lock
 
 from .models import Owner, Page, Wallet
 from .rivals import commits, execute, held, only_on, servers
@@ -88,6 +88,19 @@ def test_settings_go_back_when_queries_start_to_fail(wallet, allowed):
         mine.save()
         mine.save()
     assert execute(READ_LIMITS) == before
+
+
+@servers
+def test_a_lease_that_ends_during_the_wait_stops_the_write_and_leaves_the_settings(wallet):
+    with held(Wallet.objects.locked(pk=wallet.pk), seconds=0.4):
+        before = execute(READ_LIMITS)
+        with (
+            pytest.raises(LockLost),
+            lock("rowlocks", max_hold=0.15),
+            Wallet.objects.locked(pk=wallet.pk, wait=20),
+        ):
+            Owner.objects.create()
+    assert (execute(READ_LIMITS), Owner.objects.count()) == (before, 0)
 
 
 @pytest.mark.parametrize("wait", [0, 0.05])
