@@ -6,8 +6,9 @@ from typing import Any
 
 from django.db import router, transaction
 
+from django_locking.db.versions.batches import Batch
 from django_locking.db.versions.scheme import scheme_of
-from django_locking.models.versioned_queryset import Batch, VersionedQuerySet
+from django_locking.models.versioned_queryset import VersionedQuerySet
 
 
 def cover_manager(manager: Any) -> Any:

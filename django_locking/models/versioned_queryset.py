@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import Any, Self, TypeVar
 
@@ -11,12 +10,12 @@ from django.db.models import BigIntegerField, Expression, Model
 from django.db.models.functions import Greatest
 
 from django_locking.db.versions import copies
+from django_locking.db.versions.batches import Batch, has_no_key
 from django_locking.db.versions.instances import stale_error
 from django_locking.db.versions.journal import record_write
-from django_locking.db.versions.overwrite import overwriting
 from django_locking.db.versions.querysets import always_load, forget_results, write_alias
 from django_locking.db.versions.scheme import Scheme, scheme_of
-from django_locking.db.versions.statements import for_update, lock_versions
+from django_locking.db.versions.statements import for_update
 from django_locking.db.versions.upserts import RaisingUpserts
 from django_locking.models.locking import LockingQuerySet
 
@@ -82,7 +81,7 @@ class VersionedQuerySet(RaisingUpserts, LockingQuerySet[M]):
         if scheme is None or not scheme.guards(fields) or ordering:
             return super().bulk_update(objs, fields, batch_size)
         # Django's own checks of the arguments come before any lock.
-        super().bulk_update([obj for obj in objs if _has_no_key(obj)], fields, batch_size)
+        super().bulk_update([obj for obj in objs if has_no_key(obj)], fields, batch_size)
         if not objs:
             return 0
         using, objs = write_alias(self), list({id(obj): obj for obj in objs}.values())
@@ -115,21 +114,13 @@ class VersionedQuerySet(RaisingUpserts, LockingQuerySet[M]):
         connection, unsure = connections[using], ignore_conflicts or update_conflicts
         read = [obj for obj in objs if unsure and not copies.is_new(obj, scheme)]
         new = [obj for obj in objs if not unsure or copies.is_new(obj, scheme)]
-        distinct = [copies.prepare_insert(obj, scheme) for obj in new]
-        if read:
-            batch = Batch(scheme, using, read)
-            with transaction.atomic(using, savepoint=False):
-                batch.lock()
-                # A write that is not checked may still not bring a deleted row back.
-                checked = update_conflicts and scheme.guards(update_fields)
-                refused = [obj for obj in batch.refused if checked or batch.is_gone(obj)]
-                if not refused:
-                    create(objs, *options)
-                    batch.written(update_fields or (), every_row=False)
-            if refused:
-                raise stale_error(refused[0])
-        else:
-            create(objs, *options)
+        with copies.version_kept_on_error(new, scheme):
+            distinct = [copies.prepare_insert(obj, scheme) for obj in new]
+            if read:
+                written = (update_fields or ()) if update_conflicts else ()
+                Batch(scheme, using, read).upsert(written, lambda: create(objs, *options))
+            else:
+                create(objs, *options)
         record_write(connection, scheme.root)
         for obj, version_is_distinct in zip(new, distinct, strict=True):
             if unsure and not version_is_distinct:
@@ -137,46 +128,3 @@ class VersionedQuerySet(RaisingUpserts, LockingQuerySet[M]):
             else:
                 copies.note_insert(obj, scheme, connection)
         return objs
-
-
-def _has_no_key(obj: Model) -> bool:
-    return obj.pk is None or (isinstance(obj.pk, tuple) and None in obj.pk)
-
-
-class Batch:
-    """Copies whose rows are written by statements that can't test each version."""
-
-    def __init__(self, scheme: Scheme, using: str, objs: Iterable[Model]) -> None:
-        self.scheme, self.using = scheme, using
-        self.copies = [
-            (obj, scheme.key(obj), copies.seen_version(obj, scheme, using)) for obj in objs
-        ]
-        self.keys = Counter(key for obj, key, _ in self.copies if not _has_no_key(obj))
-        self.refused: list[Model] = []
-        self.versions: dict[Any, int] = {}
-
-    def lock(self) -> None:
-        """Lock the rows and find the copies that may not write them. Needs a transaction."""
-        self.versions = lock_versions(self.scheme, self.using, self.keys)
-        unclaimed = dict(self.versions)
-        for obj, key, seen in self.copies:
-            # Of two copies of one row, the second is stale once the first has written.
-            if (seen is None or unclaimed.pop(key, None) != seen) and not overwriting():
-                self.refused.append(obj)
-
-    def is_gone(self, obj: Model) -> bool:
-        return self.scheme.key(obj) not in self.versions
-
-    def written(self, fields: Collection[str], *, every_row: bool) -> None:
-        """Move on the copies that were current, and those that overwrote all that they hold."""
-        scheme, connection, before = self.scheme, connections[self.using], self.versions
-        if every_row and len(before) == len(self.copies):
-            after = {key: version + 1 for key, version in before.items()}
-        else:
-            after = lock_versions(scheme, self.using, before)
-        for obj, key, seen in self.copies:
-            # Of two copies that overwrote one row, neither knows whose values are there.
-            if after.get(key) == before.get(key) or (fields and self.keys[key] > 1):
-                continue
-            if seen == before[key] or (overwriting() and scheme.is_whole(obj, fields)):
-                copies.note_write(obj, scheme, connection, after[key])

@@ -104,7 +104,7 @@ class HandWrittenManager(models.Manager):
 class OwnManager(VersionedModel, Balance):
     objects = HandWrittenManager()
     generated = PositiveQuerySet.as_manager()
-    plain = models.Manager()
+    plain = models.Manager()  # noqa: DJ012
 
     class Meta:
         base_manager_name = "plain"

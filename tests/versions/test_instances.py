@@ -102,12 +102,12 @@ def test_a_deleted_row_is_not_brought_back(model):
 def test_a_copy_of_a_deleted_row_does_not_overwrite_a_new_row_with_its_key(model):
     old = model.objects.create()
     for create in (
-        lambda: model.objects.create(pk=old.pk, balance=5),
-        lambda: model(pk=old.pk, balance=5).save(),
-        lambda: model.objects.get_or_create(pk=old.pk, defaults={"balance": 5}),
+        lambda pk: model.objects.create(pk=pk, balance=5),
+        lambda pk: model(pk=pk, balance=5).save(),
+        lambda pk: model.objects.get_or_create(pk=pk, defaults={"balance": 5}),
     ):
         model.objects.all().delete()
-        create()
+        create(old.pk)
         refused(old.save)
         old = twin(old)
         assert old.balance == 5
@@ -150,6 +150,18 @@ def test_a_copy_that_is_given_another_key_has_not_seen_that_row():
     token.pk = uuid.uuid4()
     token.save()
     assert m.Token.objects.count() == 2
+
+
+def test_a_copy_whose_insert_failed_is_still_current():
+    row = m.Account.objects.create()
+    for insert in (
+        lambda: row.save(force_insert=True),
+        lambda: m.Account.objects.bulk_create([row]),
+    ):
+        with pytest.raises(IntegrityError), transaction.atomic():
+            insert()
+        row.save()
+    assert twin(row).version == 3
 
 
 def test_an_empty_instance_can_be_filled_by_refresh():

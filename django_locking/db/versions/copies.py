@@ -6,7 +6,8 @@ instance's `_state` also holds `version_key`, the key of the row that it saw, an
 """
 
 import time
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from typing import Any, NamedTuple
 
@@ -213,9 +214,25 @@ def note_init(instance: Any, scheme: Scheme, given: dict[str, Any]) -> None:
         instance._state.default_key = instance.__dict__.get(pk.attname)
 
 
+@contextmanager
+def version_kept_on_error(instances: Iterable[Any], scheme: Scheme) -> Iterator[None]:
+    """A copy whose insert fails is still a copy of the row that it came from."""
+    held = []
+    for instance in instances:
+        settle(instance, scheme.name)
+        held.append((instance, instance.__dict__.get(scheme.name)))
+    try:
+        yield
+    except BaseException:
+        for instance, version in held:
+            instance.__dict__[scheme.name] = version
+            if version is None:
+                del instance.__dict__[scheme.name]
+        raise
+
+
 def prepare_insert(instance: Any, scheme: Scheme) -> bool:
     """Choose the version of a new row. Return whether no other row with its key can have it."""
-    settle(instance, scheme.name)
     data, meta = instance.__dict__, scheme.root._meta
     fresh = _seen_key(instance) is None
     if fresh and data.get(scheme.name, FIRST_VERSION) != FIRST_VERSION:

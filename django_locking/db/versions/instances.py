@@ -120,13 +120,19 @@ class CheckedWrites(Model):
         update_fields: Any = None,
     ) -> bool:
         scheme = self._meta.version_scheme
-        if cls is scheme.root and not raw and (force_insert or copies.is_new(self, scheme)):
-            copies.prepare_insert(self, scheme)
-        # A fixture is meant to replace the row. It calls Model.save_base(), past the one above.
-        with allow_overwrite() if raw else nullcontext():
-            updated: bool = super()._save_table(  # type: ignore[misc]
-                raw, cls, force_insert, force_update, using, update_fields
-            )
+        options = raw, cls, force_insert, force_update, using, update_fields
+        save_table = super()._save_table  # type: ignore[misc]
+        updated: bool
+        if raw:
+            # A fixture is meant to replace the row. It calls Model.save_base(), past the one above.
+            with allow_overwrite():
+                updated = save_table(*options)
+        elif cls is scheme.root and (force_insert or copies.is_new(self, scheme)):
+            with copies.version_kept_on_error([self], scheme):
+                copies.prepare_insert(self, scheme)
+                updated = save_table(*options)
+        else:
+            updated = save_table(*options)
         if cls is scheme.root:
             if not updated:
                 copies.note_insert(self, scheme, connections[using])

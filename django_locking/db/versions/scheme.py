@@ -1,9 +1,23 @@
 """What versioning needs to know about one model."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Self
 
-from django.db.models import F, Field, Model, QuerySet
+from django.db.models import BigIntegerField, Expression, Field, Model, QuerySet
+
+
+class _PlusOne(Expression):
+    """F(column) + 1 for the table that is being updated. Resolving that would double the cost."""
+
+    def __init__(self, column: str) -> None:
+        super().__init__(BigIntegerField())
+        self.column = column
+
+    def resolve_expression(self, *args: Any, **kwargs: Any) -> Self:
+        return self
+
+    def as_sql(self, compiler: Any, connection: Any) -> tuple[str, tuple[Any, ...]]:
+        return f"{connection.ops.quote_name(self.column)} + 1", ()
 
 
 class Scheme:
@@ -11,7 +25,7 @@ class Scheme:
         meta = model._meta
         self.field = field
         self.name = field.attname
-        self.raised = F(field.name) + 1
+        self.raised = _PlusOne(str(field.column))
         # The model whose table holds the version. With multi-table inheritance, a parent.
         self.root: Any = field.model._meta.concrete_model
         self.unversioned_parents = [
@@ -19,19 +33,16 @@ class Scheme:
         ]
         declared = getattr(model, "unversioned_fields", ())
         listed = {declared} if isinstance(declared, str) else set(declared)
-        self.unversioned = frozenset(
-            name
-            for other in meta.concrete_fields
-            if other is not field and listed & {other.name, other.attname}
-            for name in (other.name, other.attname)
-        )
         keys = {key for owner in (model, *meta.get_parent_list()) for key in owner._meta.pk_fields}
-        self.guarded = [
-            other
-            for other in meta.concrete_fields
-            if not (other is field or other in keys or other.generated)
-            and other.name not in self.unversioned
-        ]
+        self.guarded = []
+        self.unversioned: set[str] = set()
+        for other in meta.concrete_fields:
+            if other is field or other in keys or other.generated:
+                continue
+            if listed & {other.name, other.attname}:
+                self.unversioned |= {other.name, other.attname}
+            else:
+                self.guarded.append(other)
 
     def guards(self, names: Iterable[str] | None) -> bool:
         """Whether a write to these fields (None: to all) is checked and raises the version."""

@@ -4,13 +4,13 @@ Each WHERE is flat and names the version's own table. A test inside a subquery, 
 makes of a join, lets two racing writers both match on PostgreSQL and on MySQL.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
 from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
-from django.db.models import Field, QuerySet
+from django.db.models import AutoField, BigAutoField, Field, QuerySet
 
 from django_locking.db.versions.scheme import Scheme
 
@@ -86,21 +86,40 @@ def _run(
 def for_update(scheme: Scheme, using: str) -> QuerySet[Any]:
     """The version's table, for a read that keeps other writers out until the transaction ends."""
     connection = connections[using]
-    if connection.vendor == "sqlite":
-        # It ignores FOR UPDATE, but any write takes its one lock.
-        quote = connection.ops.quote_name
-        table, column = quote(scheme.root._meta.db_table), quote(str(scheme.field.column))
-        with connection.cursor() as cursor:
-            cursor.execute(f"UPDATE {table} SET {column} = {column} WHERE 0", ())
+    _lock_sqlite(connection, scheme)
     no_key = connection.features.has_select_for_no_key_update
     return scheme.rows(using).select_for_update(no_key=no_key).order_by("pk")
 
 
+def _lock_sqlite(connection: BaseDatabaseWrapper, scheme: Scheme) -> None:
+    """It has no FOR UPDATE, but any write takes its one lock."""
+    if connection.vendor == "sqlite":
+        quote = connection.ops.quote_name
+        table, column = quote(scheme.root._meta.db_table), quote(str(scheme.field.column))
+        with connection.cursor() as cursor:
+            cursor.execute(f"UPDATE {table} SET {column} = {column} WHERE 0", ())
+
+
 def lock_versions(scheme: Scheme, using: str, keys: Iterable[Any]) -> dict[Any, int]:
     """Lock these rows, in the order of their keys, and return the version of each that exists."""
-    rows = for_update(scheme, using).values_list("pk", scheme.name)
-    ordered: Sequence[Any] = sorted(keys)
+    ordered, connection = sorted(keys), connections[using]
+    chunks = [ordered[i : i + _KEYS_PER_QUERY] for i in range(0, len(ordered), _KEYS_PER_QUERY)]
+    if not chunks:
+        return {}
+    if type(scheme.root._meta.pk) not in (AutoField, BigAutoField):
+        rows = for_update(scheme, using).values_list("pk", scheme.name)
+        return dict(row for chunk in chunks for row in rows.filter(pk__in=chunk))
+    # These keys need no conversion, and compiling the query would cost more than running it.
+    _lock_sqlite(connection, scheme)
+    meta, quote, features = scheme.root._meta, connection.ops.quote_name, connection.features
+    pk, locking = quote(meta.pk.column), ""
+    if features.has_select_for_update:
+        locking = connection.ops.for_update_sql(no_key=features.has_select_for_no_key_update)
+    select = f"SELECT {pk}, {quote(str(scheme.field.column))} FROM {quote(meta.db_table)}"
     versions: dict[Any, int] = {}
-    for start in range(0, len(ordered), _KEYS_PER_QUERY):
-        versions.update(rows.filter(pk__in=ordered[start : start + _KEYS_PER_QUERY]))
+    with connection.cursor() as cursor:
+        for chunk in chunks:
+            marks = ", ".join(["%s"] * len(chunk))
+            cursor.execute(f"{select} WHERE {pk} IN ({marks}) ORDER BY {pk} {locking}", chunk)
+            versions.update(cursor.fetchall())
     return versions
