@@ -24,7 +24,19 @@ class Attempt:
 
 
 def attempt(request: HttpRequest) -> Attempt:
-    return vars(request).setdefault("locking_attempt", Attempt())  # type: ignore[no-any-return]
+    # Tests and tools call an admin's hooks with None for the request.
+    attributes: dict[str, Attempt] = getattr(request, "__dict__", {})
+    return attributes.setdefault("locking_attempt", Attempt())
+
+
+def with_check(get_object: Callable[..., Any]) -> Callable[..., Any]:
+    def checked(request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
+        row = get_object(request, *args, **kwargs)
+        if check := attempt(request).check:
+            check(row)
+        return row
+
+    return checked
 
 
 def again(request: HttpRequest, **changes: Any) -> HttpRequest:

@@ -13,7 +13,7 @@ from django.http import HttpRequest, QueryDict
 from django.template.response import TemplateResponse
 from django.utils.html import format_html
 
-from django_locking.admin.attempts import again, attempt, is_lost_race
+from django_locking.admin.attempts import again, attempt, is_lost_race, with_check
 from django_locking.admin.inlines import STATE_NAME
 from django_locking.admin.report import Report, wrap
 from django_locking.exceptions import StaleObjectError
@@ -30,11 +30,10 @@ _CONFIRMATION_INPUT = re.compile(rb"""(?=<input\b[^<>]*\bname=["']post["'])""")
 
 
 class CheckedDeletion(_ModelAdmin):
-    def get_object(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
-        row = super().get_object(request, *args, **kwargs)
-        if check := attempt(request).check:
-            check(row)
-        return row
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # Outside every override, because one that does not call super() must be checked too.
+        vars(self)["get_object"] = with_check(self.get_object)
 
     def delete_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
         if not version_field(self.model):
@@ -48,24 +47,26 @@ class CheckedDeletion(_ModelAdmin):
                 if not is_lost_race(error, self.model):
                     raise
             request = again(request, method="GET", POST=QueryDict())
-        response = super().delete_view(request, *args, **kwargs)
+        response: Any = super().delete_view(request, *args, **kwargs)
         if row := _context(response).get("object"):
             self._ask(request, response, [row], seen)
         return response
 
-    def response_action(self, request: HttpRequest, queryset: Any, **kwargs: Any) -> Any:
+    def response_action(
+        self, request: HttpRequest, queryset: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         if "delete_selected" not in request.POST.getlist("action") or not version_field(self.model):
-            return super().response_action(request, queryset, **kwargs)
+            return super().response_action(request, queryset, *args, **kwargs)
         seen = self._confirmed(request)
         if request.POST.get("post"):
             # QuerySet.delete() checks no version, so the rows are locked from the check onwards.
             with suppress(StaleObjectError), self._lock_selected(request, queryset) as rows:
                 self._require_confirmed(rows, seen)
-                return super().response_action(request, queryset, **kwargs)
+                return super().response_action(request, queryset, *args, **kwargs)
             unconfirmed = request.POST.copy()
             del unconfirmed["post"]
             request = again(request, POST=unconfirmed)
-        response = super().response_action(request, queryset, **kwargs)
+        response: Any = super().response_action(request, queryset, *args, **kwargs)
         if (rows := _context(response).get("queryset")) is not None:
             self._ask(request, response, rows, seen)
         return response

@@ -119,6 +119,10 @@ class VersionedAdminMixin(CheckedDeletion):
             raise PermissionDenied
         row = Conflict("deleted", self.model, seen.pk, "", seen.opened_at)
         form = self.get_form(request)(request.POST, request.FILES)
+        # With no row there is only the add form, which may lack fields of the change form.
+        for field in (*self.opts.fields, *self.opts.many_to_many):
+            if field.name in seen.digests and field.name not in form.fields:
+                form.fields[field.name] = self.formfield_for_dbfield(field, request)
         row.changes = typed_values([bound for bound in form if bound.name in seen.digests])
         report = Report([row])
         for formset in inline_formsets(self, request):

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from django import forms
-from django.contrib.admin.models import LogEntry
+from django.contrib.admin.models import DELETION, LogEntry
 from django.contrib.contenttypes.models import ContentType
 from django.db.models import Q
 from django.template.response import TemplateResponse
 
-from django_locking.forms.conflict import Conflict
-from django_locking.forms.merge import is_upload
+from django_locking.forms.conflict import Conflict, is_upload
 from django_locking.models.version_input import CONFLICT
 
 _MOST_LOG_ENTRIES = 5
@@ -33,10 +33,15 @@ class Report:
         loaded = [row.since for row in rows if row.since]
         if not loaded:
             return []
-        about = Q()
+        keys = defaultdict(list)
         for row in rows:
-            kind = ContentType.objects.get_for_model(row.model, for_concrete_model=False)
-            about |= Q(content_type=kind, object_id=str(row.pk))
+            keys[row.model, row.kind == "deleted"].append(str(row.pk))
+        about = Q()
+        for (model, gone), pks in keys.items():
+            kind = ContentType.objects.get_for_model(model, for_concrete_model=False)
+            # A row that is gone may only have left this editor's reach, and with it its history.
+            action = Q(action_flag=DELETION) if gone else Q()
+            about |= Q(action, content_type=kind, object_id__in=pks)
         entries = LogEntry.objects.filter(about, action_time__gte=min(loaded))
         return list(entries.select_related("user").order_by("-action_time")[:_MOST_LOG_ENTRIES])
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
 from difflib import SequenceMatcher
@@ -10,13 +11,13 @@ from functools import cached_property
 from typing import Any, Literal
 
 from django.db.models import Model
-from django.forms import BoundField
+from django.forms import BoundField, FileField
 from django.utils.translation import gettext_lazy as _
 
 # Comparing takes quadratic time.
 _MOST_WORDS_COMPARED = 1500
 # Chinese and Japanese have no spaces, so there each character counts as a word.
-_WORDS = re.compile(r"[^\W\u3040-\u9fff]+\s*|\S\s*|\s+")
+_WORDS = re.compile(r"\d[\d.,:]*\d\s*|[^\W\u3040-\u9fff]+\s*|\S\s*|\s+")
 
 _NOTES = {
     "clash": _("You both changed this."),
@@ -59,10 +60,10 @@ class Change:
                 None, list(map(str.strip, theirs)), list(map(str.strip, yours)), autojunk=False
             )
             if matcher.ratio() > 0.4:
-                steps = [(op != "equal", *ends) for op, *ends in matcher.get_opcodes()]
+                steps = matcher.get_opcodes()
                 return {
-                    "theirs": [("".join(theirs[i:j]), new) for new, i, j, *_ in steps],
-                    "yours": [("".join(yours[i:j]), new) for new, *_, i, j in steps],
+                    "theirs": _spans((theirs[i:j], step) for step, i, j, *_ in steps),
+                    "yours": _spans((yours[i:j], step) for step, *_, i, j in steps),
                 }
         return {"theirs": [(self.theirs, False)], "yours": [(self.yours, False)]}
 
@@ -94,7 +95,21 @@ class Conflict:
 
     @property
     def kept(self) -> list[Change]:
-        return [change for change in self.changes if change.kind == "kept"]
+        """Without uploads, which a page can't keep."""
+        return [c for c in self.changes if c.kind == "kept" and not is_upload(c.field)]
+
+
+def _spans(runs: Iterable[tuple[list[str], str]]) -> Spans:
+    spans = []
+    for words, step in runs:
+        text = "".join(words)
+        end = len(text.rstrip())
+        spans += [(text[:end], step != "equal"), (text[end:], False)]
+    return spans
+
+
+def is_upload(bound: BoundField) -> bool:
+    return isinstance(bound.field, FileField) and hasattr(bound.data, "name")
 
 
 def choice_name(bound: BoundField) -> str:

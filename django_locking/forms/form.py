@@ -14,8 +14,8 @@ from django.utils.html import format_html
 from django.utils.translation import gettext_lazy as _
 
 from django_locking.forms import values
-from django_locking.forms.conflict import Change, Conflict, choice_name
-from django_locking.forms.merge import is_secret, is_upload, merge, take_saved, was_edited
+from django_locking.forms.conflict import Change, Conflict, choice_name, is_upload
+from django_locking.forms.merge import is_secret, merge, take_saved, was_edited
 from django_locking.forms.state import State
 from django_locking.models import version_field
 from django_locking.models.version_input import CONFLICT, CarriesVersion
@@ -36,7 +36,6 @@ _HEADLINES = {
         "This form did not say which version of the %(name)s it was showing, so nothing was "
         "saved. Check it against the saved values and submit it again."
     ),
-    "deleted": _("Someone else deleted this %(name)s, so nothing was saved."),
 }
 _CLASH = _("The saved value is now “%(theirs)s”. Submitting again replaces it with yours.")
 _UPLOAD = _("Choose the file “%(name)s” again: a browser does not keep it.")
@@ -88,7 +87,8 @@ class VersionedFormMixin(_ModelForm):
                 f"{type(self).__name__} needs a version: make {self._model._meta.label} a "
                 "VersionedModel."
             )
-        self._version = getattr(self.instance, name) if name else None
+        self._version = self._instance_version()
+        self._written: int | None = None
         self._row_pk = self.instance.pk
         self._adding = self.instance._state.adding
         self._state_name = state_name
@@ -104,16 +104,22 @@ class VersionedFormMixin(_ModelForm):
     def state_field(self) -> forms.BoundField:
         return self[self._state_name]
 
-    @cached_property
+    @property
     def signed_state(self) -> str:
-        if self._adding:
+        # A form that is shown again after its own save stands for the version that it wrote.
+        saved = self._written is not None and self._written == self._instance_version()
+        if saved:
+            state = State(str(self.instance.pk), self._written)
+        elif self._adding:
             return ""
-        if self.is_bound and not self._outdated:
+        elif self.is_bound and not self._outdated:
             return str(self.state_field.data)
-        state = State(str(self._row_pk), self._version)
+        else:
+            state = State(str(self._row_pk), self._version)
         for bound in self._editable():
             if not is_secret(bound):
-                state.digests[bound.name] = state.digest(bound.name, values.saved(bound))
+                value = values.submitted(bound) if saved else values.saved(bound)
+                state.digests[bound.name] = state.digest(bound.name, value)
         return state.sign(self._model)
 
     @cached_property
@@ -151,7 +157,9 @@ class VersionedFormMixin(_ModelForm):
             return super().save(commit=False)
         # The row's lock then covers the many-to-many writes.
         with transaction.atomic(router.db_for_write(self._model, instance=self.instance)):
-            return super().save()
+            instance = super().save()
+        self._written = self._instance_version()
+        return instance
 
     save.alters_data = True  # type: ignore[attr-defined]
 
@@ -164,10 +172,13 @@ class VersionedFormMixin(_ModelForm):
         return conflict
 
     def _mark(self, change: Change) -> None:
-        """Flag the field in any layout: by a class on its widget and a note in its help text."""
+        """Flag the field in any layout: by its widget's attributes and a note in its help text."""
         if change.note:
-            bound, attrs = change.field, change.field.field.widget.attrs
-            attrs["class"] = f"{attrs.get('class', '')} locking-{change.kind}".strip()
+            bound = change.field
+            widget: Any = bound.field.widget
+            # The admin wraps the widget of a relation in another.
+            attrs = (widget.widget if hasattr(widget, "widget") else widget).attrs
+            attrs["data-locking"] = change.kind
             attrs.setdefault("title", change.note)
             bound.help_text = format_html(
                 '<strong class="locking-note">{}</strong> ', change.note
@@ -184,9 +195,7 @@ class VersionedFormMixin(_ModelForm):
             self._mark(change)
 
     def _merge(self) -> list[Change]:
-        # With nothing known of what was shown, every difference is a clash.
-        seen = self._seen or State("", None)
-        return [change for bound in self._editable() if (change := merge(bound, seen))]
+        return [change for bound in self._editable() if (change := merge(bound, self._seen))]
 
     def _refuse(self, conflict: Conflict) -> None:
         def error(name: str | None, message: Any, /, **params: str) -> None:
@@ -228,6 +237,10 @@ class VersionedFormMixin(_ModelForm):
             and bound.name != DELETION_FIELD_NAME
             and not (bound.name == self._model._meta.pk.name and bound.is_hidden)
         ]
+
+    def _instance_version(self) -> int | None:
+        field = version_field(self._model)
+        return None if field is None else int(field.value_from_object(self.instance))
 
     @property
     def _model(self) -> Any:

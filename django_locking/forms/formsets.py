@@ -30,6 +30,8 @@ _REFUSED = _("Someone else was saving at the same moment, so nothing was saved. 
 
 
 class VersionedFormSetMixin(_FormSet):
+    model: Any
+    prefix: str
     # Set on the formset that is shown after the write itself was refused.
     refused = False
     # Whether rows that were added meanwhile get a form, and all follow the queryset's order.
@@ -72,7 +74,7 @@ class VersionedFormSetMixin(_FormSet):
 
     def _follow_rows(self) -> None:
         """Renumber the submitted forms, so that the initial ones are for rows that exist."""
-        counts = ManagementForm(self.data, prefix=self.prefix)
+        counts: Any = ManagementForm(self.data, prefix=self.prefix)
         if not counts.is_valid():
             return
         initial, total = (counts.cleaned_data[n] for n in (INITIAL_FORM_COUNT, TOTAL_FORM_COUNT))

@@ -14,22 +14,28 @@ def is_secret(bound: forms.BoundField) -> bool:
     return isinstance(bound.field.widget, forms.PasswordInput)
 
 
-def was_edited(bound: forms.BoundField, seen: State) -> bool:
+def was_edited(bound: forms.BoundField, seen: State | None) -> bool:
     if is_secret(bound):
         return bool(bound.data)
     if isinstance(bound.field, forms.FileField):
         return bound.data is not None
-    return not seen.showed(bound.name, values.canonical(bound.field, values.typed(bound)))
+    if seen is None:
+        return True
+    # A field that was read-only, or not on the page, submits nothing.
+    return bound.name in seen.digests and not seen.showed(bound.name, values.submitted(bound))
 
 
-def merge(bound: forms.BoundField, seen: State) -> Change | None:
-    """Put the editor's change to this field on top of the saved value."""
+def merge(bound: forms.BoundField, seen: State | None) -> Change | None:
+    """Put the editor's change to this field on top of the saved value.
+
+    With nothing known of what was shown, every difference is a clash.
+    """
     if is_secret(bound):
         return None
     name, field, typed = bound.name, bound.field, values.typed(bound)
     theirs, yours = values.saved(bound), values.canonical(field, typed)
-    edited, changed = was_edited(bound, seen), not seen.showed(name, theirs)
-    if name not in seen.digests and not edited:
+    edited, changed = was_edited(bound, seen), not (seen and seen.showed(name, theirs))
+    if seen is None and not edited:
         return None
     # Files are not compared: an upload may have the name of the saved one.
     agreed = theirs == yours and not isinstance(field, forms.FileField)
@@ -43,7 +49,7 @@ def merge(bound: forms.BoundField, seen: State) -> Change | None:
     elif not edited:
         change.kind = "updated"
         take_saved(bound)
-    elif isinstance(theirs, list) and name in seen.digests:
+    elif isinstance(theirs, list) and seen:
         change.kind = "combined"
         _submit(
             bound,
@@ -54,10 +60,6 @@ def merge(bound: forms.BoundField, seen: State) -> Change | None:
             ],
         )
     return change
-
-
-def is_upload(bound: forms.BoundField) -> bool:
-    return isinstance(bound.field, forms.FileField) and hasattr(bound.data, "name")
 
 
 def take_saved(bound: forms.BoundField) -> None:

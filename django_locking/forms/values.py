@@ -7,6 +7,7 @@ from typing import Any
 
 from django import forms
 from django.core.exceptions import ValidationError
+from django.forms.widgets import DateTimeBaseInput
 from django.utils import formats, timezone
 from django.utils.choices import flatten_choices
 from django.utils.translation import gettext
@@ -39,14 +40,21 @@ def canonical(field: forms.Field, value: Any) -> Canonical:
     if isinstance(field, forms.BooleanField) and not isinstance(field, forms.NullBooleanField):
         return str(bool(value))
     if isinstance(value, datetime) and timezone.is_aware(value):
-        value = value.astimezone(UTC)
+        return str(value.astimezone(UTC))
     if isinstance(value, Decimal | float):
         digits = format(Decimal(str(value)), "f")
         return digits.rstrip("0").rstrip(".") if "." in digits else digits
+    if not isinstance(field, forms.FileField):
+        # An object of a custom field may have no text of its own but its address.
+        value = as_submitted(field, value)
     text = "" if value is None else str(value).replace("\r\n", "\n").replace("\r", "\n")
     if isinstance(field.widget, forms.TextInput):
         text = text.replace("\n", "")
     return text.strip() if getattr(field, "strip", False) else text
+
+
+def submitted(bound: forms.BoundField) -> Canonical:
+    return canonical(bound.field, typed(bound))
 
 
 def saved(bound: forms.BoundField) -> Canonical:
@@ -54,7 +62,23 @@ def saved(bound: forms.BoundField) -> Canonical:
     field, value = bound.field, bound.initial
     if isinstance(field, forms.ModelMultipleChoiceField) and value:
         value = _offered(field, canonical(field, value))
+    elif isinstance(value, date | time):
+        value = _as_precise_as_shown(field, value)
     return canonical(field, value)
+
+
+def _as_precise_as_shown(field: forms.Field, value: date | time) -> Any:
+    """The input formats of many locales leave the seconds out."""
+    split = isinstance(field.widget, forms.MultiWidget)
+    widgets = field.widget.widgets if split else [field.widget]
+    if not all(isinstance(widget, DateTimeBaseInput) for widget in widgets):
+        return value
+    parts = as_submitted(field, value) if split else [as_submitted(field, value)]
+    shown = [widget.format_value(part) for widget, part in zip(widgets, parts, strict=True)]
+    try:
+        return field.clean(shown if split else shown[0])
+    except ValidationError:
+        return value
 
 
 def as_submitted(field: forms.Field, value: Any) -> Any:
@@ -98,7 +122,8 @@ def _labels(field: "forms.ModelChoiceField[Any] | forms.ChoiceField", keys: list
         labels = [str(field.label_from_instance(row)) for row in _offered(field, keys)]
         labels += [gettext("(not available)")] * (len(labels) < len(keys))
     else:
-        known = {str(key): str(label) for key, label in flatten_choices(field.choices)}  # type: ignore[arg-type]
+        choices: Any = flatten_choices(field.choices)  # type: ignore[arg-type]
+        known = {str(key): str(label) for key, label in choices}
         labels = [known.get(key, key) for key in keys]
     return ", ".join(labels)
 

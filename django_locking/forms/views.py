@@ -22,7 +22,7 @@ class VersionedUpdateView(UpdateView):  # type: ignore[type-arg]
                 return super().post(request, *args, **kwargs)
         except StaleObjectError:
             self.object = self.get_object()
-            form = self.get_form()
+            form: Any = self.get_form()
             form.refused = True
             form.is_valid()
             return self.form_invalid(form)

@@ -9,6 +9,7 @@ from django import forms
 from django.core.exceptions import ImproperlyConfigured, ValidationError
 from django.db.models import Model
 from django.forms.formsets import DELETION_FIELD_NAME
+from django.forms.models import InlineForeignKeyField
 from django.utils.translation import gettext_lazy as _
 
 from django_locking.db.forms import validating_form
@@ -83,7 +84,11 @@ def require_version_on_form(instance: Model, name: str, exclude: Collection[str]
     field = form.fields.get(name)
     if field and not field.disabled and (name not in (exclude or ()) or name in form.errors):
         return
-    enabled = {key: field for key, field in form.fields.items() if not field.disabled}
+    enabled = {
+        key: field
+        for key, field in form.fields.items()
+        if not field.disabled and not isinstance(field, InlineForeignKeyField)
+    }
     if any(isinstance(field, CarriesVersion) for field in enabled.values()):
         return
     if guards_any(type(instance), enabled):

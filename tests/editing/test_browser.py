@@ -17,7 +17,7 @@ def save(page):
 
 def screenshot(page, name):
     if folder := os.environ.get("SCREENSHOTS"):
-        page.screenshot(path=Path(folder) / f"{name}.png", full_page=True)
+        page.screenshot(path=Path(folder) / f"{name}.png")
 
 
 def collide(open_page, admin_user, rival, url, **options):
@@ -45,7 +45,7 @@ def test_a_conflict_is_settled_by_keyboard_with_javascript_off(open_page, admin_
         rival,
         url,
         java_script_enabled=False,
-        viewport={"width": 1280, "height": 900},
+        viewport={"width": 1100, "height": 1180},
     )
     expect(page.get_by_text("night-shift saved “Kettle”")).to_be_visible()
     expect(page.locator(".locking-report")).to_be_focused()

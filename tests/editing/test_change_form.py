@@ -4,12 +4,13 @@ from decimal import Decimal
 
 import pytest
 from django.contrib.admin.models import LogEntry
-from django.contrib.auth.models import Permission
+from django.contrib.auth.models import Group, Permission
 from django.core import signing
 from django.core.files.uploadedfile import SimpleUploadedFile
 
 from tests.editing.conftest import opener
 from tests.editing.models import Label, Product, Variant
+from tests.editing.urls import ProductAdmin
 
 once = pytest.mark.once
 
@@ -77,6 +78,7 @@ def test_each_kind_of_field_that_only_they_changed_is_updated_and_marked(
     shown = [found[name][1] for name in ("on_sale", "size", "brand", "tags", "launch")]
     assert shown == ["Yes", "Large", "Bolt", "Delta", "Jan. 2, 2031, 11:04 a.m."]
     assert page.html.count('class="locking-note"') == len(found)
+    assert re.search(r'<select name="brand"[^>]* data-locking="updated"', page.html)
     assert page.submit().saved
     values["description"] = "One\r\nTwo"
     assert {name: getattr(row(product), name) for name in values} == values
@@ -249,13 +251,10 @@ def test_a_deleted_row_shows_what_was_typed(mine, theirs, product, url):
 @once
 def test_the_deleted_page_needs_the_change_permission(product, url, django_user_model):
     user = django_user_model.objects.create_user("viewer", is_staff=True)
-    user.user_permissions.add(Permission.objects.get(codename="view_product", **EDITING))
+    user.user_permissions.add(Permission.objects.get(codename="view_product"))
     page = opener(user)(url)
     product.delete()
     assert page.client.post(url, page.inputs).status_code == 403
-
-
-EDITING = {"content_type__app_label": "editing"}
 
 
 @once
@@ -276,3 +275,41 @@ def test_default_fields_and_a_version_under_another_name(mine, product):
     assert page.submit(revision="99").saved
     variant.refresh_from_db()
     assert (variant.colour, variant.stock, variant.revision) == ("Blue", 9, 3)
+
+
+@once
+def test_a_field_that_became_editable_meanwhile_keeps_its_saved_value(
+    mine, product, url, monkeypatch
+):
+    with monkeypatch.context() as patch:
+        patch.setattr(ProductAdmin, "readonly_fields", ["brand"])
+        page = mine(url)
+    Product.objects.update(price=40)
+    assert page.submit(name="Pot").submit().saved
+    assert row(product).brand == product.brand
+
+
+@once
+def test_the_mixin_suits_another_admin_class(mine, theirs, rival):
+    url = f"/admin/auth/user/{rival.pk}/change/"
+    staff = Group.objects.create(name="Staff")
+    page = mine(url)
+    assert theirs(url).submit(groups=[staff.pk]).saved
+    page = page.submit(email="new@example.com")
+    assert changes(page) == {
+        "email": ("kept", "", "new@example.com"),
+        "groups": ("updated", "Staff", ""),
+    }
+    rival.delete()
+    assert "new@example.com" in page.submit().text
+
+
+@once
+def test_the_screen_is_translated_and_local_formats_are_no_edit(mine, product, url, settings):
+    settings.LANGUAGE_CODE = "zh-hans"
+    page = mine(url)
+    Product.objects.update(launch=datetime(2031, 1, 2, tzinfo=UTC))
+    page = page.submit()
+    assert changes(page)["launch"][:2] == ("updated", "2031年1月2日 08:00")
+    assert "未保存任何内容" in page.text
+    assert page.submit().saved

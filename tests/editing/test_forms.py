@@ -160,3 +160,21 @@ def test_a_refusal_from_the_admins_own_hook_is_shown_and_not_run_again(mine, url
     page = mine(url).submit(name="Pot")
     assert "Nothing was saved" in page.text
     assert (len(calls), page["name"], Product.objects.get().name) == (1, "Pot", "Kettle")
+
+
+def test_a_form_shown_again_after_its_own_save_is_current(product):
+    Form = versioned("name", "tags")
+    form = Form(shown(Form(instance=product)) | {"name": "Pot", "tags": []}, instance=product)
+    form.save()
+    assert Form(shown(form), instance=Product.objects.get()).is_valid()
+
+
+def test_a_form_shown_again_after_a_refused_save_stays_stale(product):
+    Form = versioned("name")
+    form = Form(shown(Form(instance=product)), instance=product)
+    assert form.is_valid()
+    Product.objects.update(name="Theirs")
+    with pytest.raises(StaleObjectError):
+        form.save()
+    product.refresh_from_db()
+    assert not Form(shown(form), instance=product).is_valid()

@@ -1,5 +1,5 @@
 import pytest
-from django.contrib.auth.models import Permission
+from django.contrib.auth.models import Group, Permission
 
 from tests.editing.conftest import opener
 from tests.editing.models import Note, Product, Variant
@@ -120,3 +120,15 @@ def test_a_versioned_inline_works_under_a_plain_admin(mine, product, url):
     assert "The saved value is now “9”" in page.text
     assert page.submit().saved
     assert stock()["Red"] == 1
+
+
+@once
+def test_an_inline_of_a_link_table_is_merged(mine, admin_user, rival):
+    group = Group.objects.create(name="Staff")
+    page = mine(f"/admin/auth/group/{group.pk}/change/")
+    group.user_set.add(rival)
+    Group.objects.update(name="Crew")
+    page = page.submit({"User_groups-0-user": admin_user.pk})
+    assert page["User_groups-0-user"] == str(rival.pk)
+    assert page.submit().saved
+    assert set(Group.objects.get(name="Crew").user_set.all()) == {admin_user, rival}

@@ -2,6 +2,7 @@ import pytest
 from django.contrib.admin.models import LogEntry
 
 from tests.editing.models import Product
+from tests.editing.urls import ProductAdmin, site
 
 LIST = "/admin/editing/product/"
 once = pytest.mark.once
@@ -95,3 +96,16 @@ def test_confirming_the_deletion_of_a_deleted_row_is_no_error(mine, product, rou
     page = confirmation(mine, route, product)
     product.delete()
     assert page.submit(button=None).response.status_code == 302
+
+
+@once
+def test_an_admin_with_its_own_get_object_is_checked_too(product, admin_user, rf):
+    class OwnLookup(ProductAdmin):
+        def get_object(self, request, object_id, from_field=None):
+            return Product.objects.get(pk=object_id)
+
+    request = rf.post("/", {"post": "yes"})
+    request.user, request.csrf_processing_done = admin_user, True
+    response = OwnLookup(Product, site).delete_view(request, str(product.pk))
+    assert "Nothing was deleted" in response.rendered_content
+    assert Product.objects.exists()

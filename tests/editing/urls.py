@@ -1,7 +1,14 @@
 from django.contrib import admin
+from django.contrib.auth.admin import UserAdmin
+from django.contrib.auth.models import Group, User
 from django.urls import path
 
-from django_locking.admin import VersionedAdmin, VersionedStackedInline, VersionedTabularInline
+from django_locking.admin import (
+    VersionedAdmin,
+    VersionedAdminMixin,
+    VersionedStackedInline,
+    VersionedTabularInline,
+)
 from django_locking.forms import VersionedUpdateView
 from tests.editing.models import Label, Note, Product, Variant
 
@@ -44,7 +51,19 @@ class PlainProductAdmin(admin.ModelAdmin):
     inlines = [StackedVariantInline]
 
 
+class MembershipInline(admin.TabularInline):
+    model = User.groups.through
+    raw_id_fields = ["user"]
+    extra = 1
+
+
+class VersionedUserAdmin(VersionedAdminMixin, UserAdmin):
+    pass
+
+
 site = admin.AdminSite(name="admin")
+site.register(User, VersionedUserAdmin)
+site.register(Group, VersionedAdmin, inlines=[MembershipInline], fields=["name"])
 site.register(Product, ProductAdmin)
 site.register(Variant, VersionedAdmin)
 plain_site = admin.AdminSite(name="plain")
