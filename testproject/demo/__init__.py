@@ -1,0 +1,1 @@
+"""`make demo` and `make serve`. Nothing here is meant to be copied."""

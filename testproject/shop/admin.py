@@ -1,0 +1,20 @@
+from django.contrib import admin
+
+from django_locking.admin import VersionedAdmin
+from testproject.shop.models import Account, Order, Product, Refund, Report, Shipment, Visit
+
+
+# --8<-- [start:admin]
+@admin.register(Product)
+class ProductAdmin(VersionedAdmin):
+    list_display = ["name", "price", "stock"]
+    list_editable = ["price", "stock"]
+    # --8<-- [end:admin]
+
+
+admin.site.register(Account, VersionedAdmin, list_display=["owner", "balance", "closed"])
+admin.site.register(Order, VersionedAdmin, list_display=["id", "product", "total", "status"])
+admin.site.register(Visit, VersionedAdmin, list_display=["url", "count"])
+admin.site.register(Refund, list_display=["order", "amount"])
+admin.site.register(Report, list_display=["day", "orders"])
+admin.site.register(Shipment, list_display=["order", "asked", "answered"])

@@ -1,0 +1,14 @@
+from django.contrib import admin
+from django.urls import path
+
+from testproject.shop import views
+
+urlpatterns = [
+    path("", views.front_page, name="front-page"),
+    path("products/<int:pk>/sell/", views.sell, name="sell"),
+    path("orders/<int:pk>/refund/", views.refund, name="refund"),
+    path("orders/<int:pk>/ship/", views.ship, name="ship"),
+    path("accounts/<int:pk>/deposit/", views.deposit, name="deposit"),
+    path("accounts/<int:pk>/close/", views.close_account, name="close-account"),
+    path("admin/", admin.site.urls),
+]
