@@ -320,6 +320,10 @@ class Redis(Server):
     def kill_connections(self) -> None:
         self.call("CLIENT", "KILL", "TYPE", "normal")
 
+    def follow(self, primary: "Redis") -> None:
+        """Makes this server a replica."""
+        self.call("REPLICAOF", HOST, str(primary.port))
+
     def _prepare(self) -> None:
         self._write(
             "redis.conf",

@@ -1,0 +1,67 @@
+"""The fault harness in short form, and the proof that it can fail."""
+
+import pytest
+
+from tools.servers import find_program
+from torture import stores, trial
+
+pytestmark = [pytest.mark.standalone, pytest.mark.timeout(240)]
+
+# Every kind of fault once.
+PLAN = {
+    "sqlite": ["kill-holder", "skew-clock"],
+    "mariadb": ["kill-waiter", "restart-database", "pause-holder"],
+    "mariadb+redis": [
+        "flushdb",
+        "freeze-redis",
+        "kill-redis-connections",
+        "memory-pressure",
+        "pause-waiter",
+        "restart-redis",
+    ],
+    "postgresql+pgbouncer": [
+        "freeze-database",
+        "kill-connections",
+        "overtake-holder",
+        "restart-pooler",
+    ],
+    "postgresql+redis+sentinel": ["failover", "two-primaries"],
+}
+
+
+def run(store, faults, without=()):
+    if not (stores.installed(store) and find_program("faketime")):
+        pytest.skip(f"needs faketime and the servers of {store}")
+    if "mariadb" in store:
+        pytest.importorskip("MySQLdb")
+    return trial.run(store, seed=1, transfers=100, faults=len(faults), only=faults, without=without)
+
+
+def lost_updates(result):
+    return [violation for violation in result.violations if violation.startswith("lost update")]
+
+
+@pytest.mark.parametrize("store", PLAN)
+def test_no_transfer_is_lost_under_faults(store):
+    result = run(store, PLAN[store])
+    assert result.violations == []
+    assert sorted(result.faults) == sorted(PLAN[store])
+    assert result.count("transfer") >= 100
+
+
+def test_with_no_check_at_commit_the_harness_finds_a_lost_update():
+    result = run("postgresql", ["overtake-holder"], without=["clock", "store", "fence-row"])
+    assert lost_updates(result)
+    assert any(violation.startswith("fence") for violation in result.violations)
+
+
+def test_the_fence_row_alone_keeps_an_overtaken_holder_out():
+    result = run("postgresql", ["overtake-holder"], without=["clock", "store"])
+    assert result.faults == {"overtake-holder": 1}
+    assert not lost_updates(result)
+    assert any("a newer holder has begun" in each.error for each in result.history.operations)
+
+
+def test_without_the_fence_row_two_redis_primaries_lose_an_update():
+    result = run("postgresql+redis+sentinel", ["two-primaries"], without=["fence-row"])
+    assert lost_updates(result)

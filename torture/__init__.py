@@ -1,0 +1,1 @@
+"""The fault harness: `make torture`. See docs/testing-the-project.md."""

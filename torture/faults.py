@@ -1,0 +1,191 @@
+"""The faults. Each one strikes, makes sure that it struck, and mends what it broke."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from random import Random
+
+import redis
+
+from tools.servers import DatabaseServer, Redis, Sentinel, Server
+from torture.crew import Crew, Stuck, Worker
+from torture.history import TTL
+from torture.stores import Servers
+
+# Where a holder can be made to stop: three points of a transfer, and inside the other two blocks.
+TRANSFER_POINTS = ["read", "written", "commit"]
+POINTS = [*TRANSFER_POINTS, "audit", "visit"]
+PAST_THE_LEASE = 1.3 * TTL
+
+
+class Faults:
+    def __init__(self, servers: Servers, crew: Crew, random: Random) -> None:
+        self.servers, self.crew, self.random = servers, crew, random
+        self.two_primaries: list[tuple[float, float]] = []
+
+    def menu(self) -> dict[str, Callable[[], object]]:
+        """The faults that make sense for the servers as they are now, by name."""
+        servers = self.servers
+        menu: dict[str, Callable[[], object]] = {
+            "kill-holder": lambda: self.replace(self.stop_holder(POINTS)),
+            "kill-waiter": lambda: self.replace(self.stop_waiter()),
+            "pause-holder": lambda: self.resume_late(self.stop_holder(POINTS)),
+            "pause-waiter": lambda: self.resume_late(self.stop_waiter()),
+            "overtake-holder": self.overtake_holder,
+            "skew-clock": self.skew_clock,
+        }
+        if database := servers.database:
+            menu["kill-connections"] = partial(self.kill_connections, database)
+            menu["restart-database"] = partial(self.restart, database)
+            menu["freeze-database"] = partial(self.freeze, database)
+        if servers.pooler:
+            menu["restart-pooler"] = partial(self.restart, servers.pooler)
+        if store := servers.redis:
+            menu["kill-redis-connections"] = partial(self.kill_connections, store)
+            menu["flushdb"] = partial(self.flush, store)
+            menu["memory-pressure"] = partial(self.fill_memory, store)
+            if servers.sentinel:
+                menu["failover"] = partial(self.fail_over, servers.sentinel)
+                menu["two-primaries"] = partial(self.switch_over, servers.sentinel)
+            else:
+                menu["restart-redis"] = partial(self.restart, store)
+                menu["freeze-redis"] = partial(self.freeze, store)
+        return menu
+
+    def stop_holder(self, points: list[str]) -> Worker:
+        worker = self.random.choice(self.crew.alive)
+        worker.order(self.random.choice(points))
+        self.crew.wait_for("a holder to stop", worker.stopped)
+        worker.read_journal()
+        return worker
+
+    def stop_waiter(self) -> Worker:
+        """Stops a worker that has been kept waiting by a holder, so that it is in the queue."""
+        holder = self.stop_holder(["read"])
+        assert holder.latest
+        held = holder.latest.names
+
+        for _ in range(50):
+            time.sleep(0.01)
+            for worker in self.crew.alive:
+                worker.read_journal()
+                if worker.waiting_for(held):
+                    worker.pause()
+                    holder.resume()
+                    return worker
+        holder.resume()
+        return self.stop_waiter()
+
+    def replace(self, worker: Worker, skew: int = 0) -> Worker:
+        self.crew.kill(worker)
+        return self.crew.hire(skew)
+
+    def resume_late(self, worker: Worker) -> None:
+        time.sleep(PAST_THE_LEASE)
+        worker.resume()
+
+    def overtake_holder(self) -> None:
+        """A holder has read its accounts, and wakes only after a successor has changed one."""
+        holder = self.stop_holder(["read"])
+        if self.servers.database is None:  # on SQLite its open transaction keeps every writer out
+            self.resume_late(holder)
+            return
+        assert holder.latest
+        stopped = holder.latest
+
+        def overtaken() -> bool:
+            return any(
+                (done := worker.last_success)
+                and done.kind == "transfer"
+                and done.entered > stopped.entered
+                and set(done.accounts) & set(stopped.accounts)
+                for worker in self.crew.alive
+            )
+
+        self.crew.wait_for("a successor to get past a stopped holder", overtaken)
+        holder.resume()
+
+    def skew_clock(self) -> None:
+        skew = self.random.choice([-3600, 3600])
+        worker = self.replace(self.random.choice(self.crew.alive), skew)
+        self.crew.wait_for("a worker to tell its time", lambda: worker.skew is not None)
+        if abs((worker.skew or 0) - skew) > 60:
+            raise Stuck(f"faketime moved the clock by {worker.skew} s, not {skew}")
+
+    @contextmanager
+    def under_a_holder(self) -> Iterator[None]:
+        """A holder sleeps through the block, and wakes while its own clock may still say "held"."""
+        holder = self.stop_holder(TRANSFER_POINTS)
+        yield
+        time.sleep(TTL / 5)
+        holder.resume()
+
+    def kill_connections(self, server: DatabaseServer | Redis) -> None:
+        with self.under_a_holder():
+            server.kill_connections()
+        server.kill_connections()  # and at whatever point each worker happens to be
+
+    def restart(self, server: Server) -> None:
+        end = self.random.choice([server.stop, server.crash])
+        with self.under_a_holder():
+            end()
+            server.start()
+
+    def freeze(self, server: Server) -> None:
+        with server.paused():
+            time.sleep(PAST_THE_LEASE)
+
+    def flush(self, store: Redis) -> None:
+        with self.under_a_holder():
+            store.call("-n", "1", "FLUSHDB")
+        for _ in range(3):
+            store.call("-n", "1", "FLUSHDB")
+
+    def fill_memory(self, store: Redis) -> None:
+        with redis.Redis.from_url(store.url) as client:
+            client.config_set("maxmemory-policy", "volatile-lru")
+            client.config_set("maxmemory", client.info()["used_memory"] + 2_000_000)
+            evicted = client.info()["evicted_keys"]
+            for n in range(1000):
+                client.set(f"page:{n}", b"x" * 10_000, ex=600)
+            client.config_set("maxmemory", 0)
+            client.flushdb()
+            if client.info()["evicted_keys"] == evicted:
+                raise Stuck("Redis evicted nothing")
+
+    def fail_over(self, sentinel: Sentinel) -> None:
+        old, new = self.prepare_failover(sentinel)
+        with self.under_a_holder():
+            old.crash()
+            self.crew.wait_for("a failover", lambda: sentinel.primary_port() == new.port)
+        old.start()
+        old.follow(new)
+
+    def switch_over(self, sentinel: Sentinel) -> None:
+        """The old primary goes on serving its clients while a new worker uses the new one."""
+        old, new = self.prepare_failover(sentinel)
+        began = time.monotonic()
+        sentinel.call("SENTINEL", "FAILOVER", sentinel.service)
+        self.crew.wait_for("a failover", lambda: sentinel.primary_port() == new.port)
+        self.replace(self.random.choice(self.crew.alive))
+        self.crew.wait_for_progress()
+        time.sleep(TTL / 2)
+        old.follow(new)
+        self.two_primaries.append((began, time.monotonic()))
+
+    def prepare_failover(self, sentinel: Sentinel) -> tuple[Redis, Redis]:
+        """Waits until Sentinel could promote the replica, and swaps the two's roles."""
+        assert self.servers.redis and self.servers.replica
+        old, new = self.servers.redis, self.servers.replica
+
+        def ready() -> bool:
+            with redis.Redis.from_url(sentinel.url) as client:
+                replicas = client.sentinel_slaves(sentinel.service)
+                flags = client.sentinel_master(sentinel.service)["flags"]
+            states = [(each["flags"], each["master-link-status"]) for each in replicas]
+            return bool(flags == "master" and states == [("slave", "ok")])
+
+        self.crew.wait_for("the replica to catch up", ready)
+        self.servers.redis, self.servers.replica = new, old
+        return old, new

@@ -1,0 +1,28 @@
+"""Takes the library's checks out of one worker, to show that the harness can tell."""
+
+from unittest.mock import patch
+
+from django_locking.locks import fencing
+from django_locking.locks.grant import GONE, Grant
+
+
+def ignore_the_clock() -> None:
+    """A holder no longer counts its lease lost when its ttl has passed."""
+    patch.object(Grant, "is_lost", lambda grant: grant.loss is not None).start()
+
+
+def ignore_the_store() -> None:
+    """A holder no longer believes a store that says the lease is gone."""
+    lose = Grant.lose
+    patch.object(Grant, "lose", lambda grant, reason: reason == GONE or lose(grant, reason)).start()
+
+
+def ignore_the_fence_row() -> None:
+    patch.object(fencing, "check_fences", lambda connection, grants: None).start()
+
+
+SAFEGUARDS = {
+    "clock": ignore_the_clock,
+    "store": ignore_the_store,
+    "fence-row": ignore_the_fence_row,
+}

@@ -1,0 +1,65 @@
+"""The set-ups under test, and the servers that each needs."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tools.servers import DatabaseServer, MariaDB, PgBouncer, PostgreSQL, Redis, Sentinel, Server
+
+PARTS: dict[str, type[Server]] = {
+    "mariadb": MariaDB,
+    "postgresql": PostgreSQL,
+    "pgbouncer": PgBouncer,
+    "redis": Redis,
+    "sentinel": Sentinel,
+}
+STORES = [
+    "sqlite",
+    "sqlite+redis",
+    "mariadb",
+    "mariadb+redis",
+    "postgresql",
+    "postgresql+redis",
+    "postgresql+pgbouncer",
+    "postgresql+redis+sentinel",
+]
+
+
+def installed(store: str) -> bool:
+    return all(PARTS[part].installed() for part in store.split("+") if part in PARTS)
+
+
+@dataclass
+class Servers:
+    env: dict[str, str] = field(default_factory=dict)
+    database: DatabaseServer | None = None
+    pooler: PgBouncer | None = None
+    redis: Redis | None = None
+    replica: Redis | None = None
+    sentinel: Sentinel | None = None
+
+
+def start(store: str, folder: Path, cleanup: ExitStack) -> Servers:
+    parts = store.split("+")
+    servers = Servers()
+    url = f"sqlite:///{folder}/bank.sqlite3"
+    if "mariadb" in parts:
+        servers.database = cleanup.enter_context(MariaDB())
+        url = servers.database.create_database("bank")
+    if "postgresql" in parts:
+        servers.database = postgresql = cleanup.enter_context(PostgreSQL())
+        url = postgresql.create_database("bank")
+        if "pgbouncer" in parts:
+            servers.pooler = cleanup.enter_context(PgBouncer(postgresql))
+            url = servers.pooler.url("bank")
+    servers.env["TORTURE_DATABASE"] = url
+    if "redis" in parts:
+        servers.redis = primary = cleanup.enter_context(Redis())
+        servers.env["TORTURE_REDIS"] = f"{primary.url}/1"
+        if "sentinel" in parts:
+            servers.replica = cleanup.enter_context(Redis())
+            servers.replica.follow(primary)
+            servers.sentinel = cleanup.enter_context(Sentinel(primary))
+            servers.env["TORTURE_REDIS"] = f"redis://{Sentinel.service}/1"
+            servers.env["TORTURE_SENTINEL_PORT"] = str(servers.sentinel.port)
+    return servers

@@ -1,0 +1,145 @@
+"""A worker: moves money, audits the accounts and visits a semaphore, until told to finish."""
+
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from itertools import count
+from pathlib import Path
+from random import Random
+from unittest.mock import patch
+
+import django
+from django.db import Error as DatabaseError
+from django.db import connection
+
+from django_locking import LockError, lock, semaphore
+from torture.history import ACCOUNTS, PLACES, TTL, Operation, branch
+from torture.safeguards import SAFEGUARDS
+
+WAIT = 5
+
+
+class Teller:
+    def __init__(self, stem: Path, seed: str) -> None:
+        self.stem = stem
+        self.random = Random(f"{seed} {stem.name}")
+        self.journal = os.open(f"{stem}.journal", os.O_WRONLY | os.O_APPEND)
+        self.committing = False  # the next COMMIT is that of a transfer
+        self.in_doubt = False
+
+    def work(self) -> None:
+        self.tell({"epoch": time.time() - time.monotonic()})
+        harness = os.getppid()
+        for number in count():
+            if self.ordered("finish") or os.getppid() != harness:
+                return
+            kind, accounts, body = self.choose()
+            operation = Operation(f"{self.stem.name}.{number}", kind, accounts, time.monotonic())
+            self.tell(vars(operation))
+            self.committing = self.in_doubt = False
+            try:
+                body(operation)
+            except (LockError, DatabaseError) as error:
+                operation.error = repr(error)
+                operation.outcome = "unknown" if self.in_doubt else "refused"
+                connection.close()  # as at the end of a request
+                time.sleep(0.02)
+            else:
+                operation.outcome = "acknowledged"
+            self.tell(vars(operation))
+
+    def choose(self) -> tuple[str, list[int], Callable[[Operation], None]]:
+        # By the clock, so that all workers crowd the semaphore, or the shared locks, together.
+        moment = time.monotonic() % 0.5
+        if moment < 0.02 or os.path.exists(f"{self.stem}.visit"):
+            return "visit", [], self.visit
+        if (moment < 0.05 and self.random.random() < 0.7) or os.path.exists(f"{self.stem}.audit"):
+            return "audit", list(ACCOUNTS), self.audit
+        source, target = self.random.sample(ACCOUNTS, 2)
+        if self.random.random() < 0.8:
+            target = source ^ 1  # the other account of its branch, so one name and not a list
+        return "transfer", [source, target], self.transfer
+
+    def transfer(self, operation: Operation) -> None:
+        source, target = operation.accounts
+        amount = self.random.randint(1, 1000)
+        with lock(operation.names, atomic=True, ttl=TTL, wait=WAIT) as lease:
+            self.enter(operation)
+            accounts = list(Account.objects.filter(pk__in=[source, target]).order_by("pk"))
+            self.stop_if_ordered("read")
+            for account in accounts:
+                account.balance += amount if account.pk == target else -amount
+                account.save()
+            Transfer.objects.create(
+                key=operation.key,
+                source=source,
+                target=target,
+                amount=amount,
+                source_fence=lease.fences[branch(source)],
+                target_fence=lease.fences[branch(target)],
+            )
+            self.stop_if_ordered("written")
+            self.committing = True
+            operation.left = time.monotonic()
+        operation.ended, operation.lapsed = time.monotonic(), lease.lost
+
+    def commit(self, real_commit: Callable[[], None]) -> None:
+        """Comes after all of the library's checks."""
+        if self.committing:
+            self.stop_if_ordered("commit")
+        self.in_doubt = self.committing
+        real_commit()
+        self.in_doubt = self.committing = False
+
+    def audit(self, operation: Operation) -> None:
+        with lock(operation.names, shared=True, ttl=TTL, wait=WAIT):
+            self.enter(operation)
+            for number in ACCOUNTS:  # a query each, so that only the locks make the sum right
+                operation.total += Account.objects.get(pk=number).balance
+                self.stop_if_ordered("audit")
+            operation.left = time.monotonic()
+
+    def visit(self, operation: Operation) -> None:
+        with semaphore("vault", PLACES, ttl=TTL, wait=WAIT):
+            self.enter(operation)
+            self.stop_if_ordered("visit")
+            time.sleep(0.01)
+            operation.left = time.monotonic()
+
+    def enter(self, operation: Operation) -> None:
+        operation.entered = time.monotonic()
+        self.tell(vars(operation))
+
+    def tell(self, entry: object) -> None:
+        os.write(self.journal, f"{json.dumps(entry)}\n".encode())
+
+    def ordered(self, what: str) -> bool:
+        try:
+            os.unlink(f"{self.stem}.{what}")
+        except FileNotFoundError:
+            return False
+        return True
+
+    def stop_if_ordered(self, point: str) -> None:
+        if self.ordered(point):
+            signal.raise_signal(signal.SIGSTOP)
+
+
+if __name__ == "__main__":
+    if "FAKETIME" in os.environ:
+        # Under libfaketime 0.9.10, time.sleep() fails with EINVAL.
+        patch("time.sleep", threading.Event().wait).start()
+    django.setup()
+    from torture.models import Account, Transfer
+
+    stem, seed, *without = sys.argv[1:]
+    for safeguard in without:
+        SAFEGUARDS[safeguard]()
+    teller = Teller(Path(stem), seed)
+    real_commit = connection.commit
+    patch.object(connection, "commit", lambda: teller.commit(real_commit)).start()
+    teller.work()
