@@ -33,6 +33,7 @@ def test_a_stale_copy_may_write_the_field_but_stays_stale(model, field):
     order = model.objects.create()
     model.objects.update(count=7)
     order.compare_and_set(field, expected="S", to="R")
+    assert order.version == 1
     with pytest.raises(StaleObjectError):
         order.save()
     assert model.objects.values_list(field, "count", "version").get() == ("R", 7, 3)

@@ -1,6 +1,7 @@
 import asyncio
 import threading
 import time
+from contextlib import ExitStack
 
 import pytest
 from asgiref.sync import async_to_sync
@@ -240,9 +241,15 @@ def test_writes_to_a_database_outside_the_transaction_are_not_repeated(settings,
     assert Owner.objects.using("other").count() == 1
 
 
+def wait_for_threads_to_end():
+    for thread in threading.enumerate():
+        if thread.name.startswith("retry_on_conflict"):
+            thread.join(10)
+            assert not thread.is_alive()
+
+
 def test_concurrent_tasks_each_get_their_own_transaction():
     Order.objects.create()
-    threads = threading.active_count()
 
     async def main():
         all_have_read, first_runs = asyncio.Barrier(3), set()
@@ -262,10 +269,7 @@ def test_concurrent_tasks_each_get_their_own_transaction():
 
     assert async_to_sync(main)() == ["a", "b", "c"]
     assert (Order.objects.get().count, Owner.objects.count()) == (3, 3)
-    for thread in threading.enumerate():
-        if thread.name.startswith("retry_on_conflict"):
-            thread.join(10)
-    assert threading.active_count() <= threads
+    wait_for_threads_to_end()
 
 
 def test_async_calls_join_the_callers_transaction():
@@ -311,15 +315,13 @@ def test_a_cancelled_call_rolls_back_and_does_not_run_again(moment):
         task.cancel()
         with pytest.raises(asyncio.CancelledError):
             await task
-        for thread in threading.enumerate():
-            if thread.name.startswith("retry_on_conflict"):
-                await asyncio.to_thread(thread.join, 10)
+        await asyncio.to_thread(rival.close)
+        await asyncio.to_thread(wait_for_threads_to_end)
 
-    if moment == "in the body":
+    with ExitStack() as rival:
+        if moment == "between attempts":
+            rival.enter_context(held(Order.objects.locked(pk=copy.pk)))
         async_to_sync(main)()
-    else:
-        with held(Order.objects.locked(pk=copy.pk), seconds=0.3):
-            async_to_sync(main)()
     assert (len(runs), Owner.objects.count()) == (1, 0)
 
 

@@ -96,9 +96,11 @@ def test_a_lease_that_ends_during_the_wait_stops_the_write_and_leaves_the_settin
         before = execute(READ_LIMITS)
         with (
             pytest.raises(LockLost),
-            lock("rowlocks", max_hold=0.15),
+            lock("rowlocks", max_hold=0.15) as lease,
             Wallet.objects.locked(pk=wallet.pk, wait=20),
         ):
+            while not lease.lost:
+                time.sleep(0.01)
             Owner.objects.create()
     assert (execute(READ_LIMITS), Owner.objects.count()) == (before, 0)
 
