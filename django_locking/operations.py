@@ -24,7 +24,8 @@ class _TriggerOperation(Operation):
         self.model_name = model_name.lower()
 
     def _options(self, app_label: str, state: ProjectState) -> dict[str, Any]:
-        return state.models[app_label, self.model_name].options
+        options: dict[str, Any] = state.models[app_label, self.model_name].options
+        return options
 
     def database_forwards(
         self, app_label: str, schema_editor: Any, from_state: ProjectState, to_state: ProjectState

@@ -71,7 +71,7 @@ class VersionField(_BigIntegerField):
             path = "django_locking.models.VersionField"
         return name, path, args, kwargs
 
-    def formfield(self, **kwargs: Any) -> Any:  # type: ignore[override]
+    def formfield(self, **kwargs: Any) -> Any:
         return super().formfield(**{"form_class": VersionInput, **kwargs})
 
     def check_form(self, instance: models.Model, exclude: Any) -> None:

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 from django.core.management import call_command
-from django.db import connection
+from django.db import connection, transaction
 from django.db.migrations.loader import MigrationLoader
 
 from tests.versions.helpers import examples, refused, twin
@@ -185,3 +185,18 @@ def test_the_switch_keeps_every_number_and_drops_the_old_trigger(bank, field, nu
     old.objects.update(balance=1)
     assert versions(new) == [number + 1 for number in numbers]
     new.objects.all().delete()  # They would not fit the old column on the way back.
+
+
+def test_a_refusal_below_a_parent_without_a_version_undoes_the_parents_write(bank):
+    bank.start()
+    bank.add("""migrations.CreateModel("Savings", [
+        ("account_ptr", models.OneToOneField(
+            "bank.Account", models.CASCADE, parent_link=True, primary_key=True)),
+        ("version", VersionField())], bases=["bank.account"])""")
+    savings = bank.migrate(model="Savings")
+    stale = savings.objects.create()
+    twin(stale).save(update_fields=["balance"])
+    stale.balance = 9
+    with transaction.atomic():
+        refused(stale.save)
+    assert twin(stale).balance == 0

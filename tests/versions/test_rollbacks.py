@@ -198,6 +198,7 @@ def test_memory_does_not_grow_with_the_number_of_saves():
     def work(rounds):
         for _ in range(rounds):
             row.save()
+        for _ in range(rounds):
             with transaction.atomic(), transaction.atomic():
                 row.save()
             with rolled_back():

@@ -37,12 +37,17 @@ def test_insert_save_update_and_delete_are_one_statement_each(model):
     assert [sql.split()[0] for sql in sent] == ["INSERT", "UPDATE", "UPDATE", "DELETE", "UPDATE"]
 
 
-def test_bulk_update_adds_one_locking_read():
-    rows = [m.Account.objects.create() for _ in range(10)]
+@pytest.mark.parametrize("model", [m.Account, m.Token, m.Composite])
+def test_bulk_update_adds_one_locking_read(model):
+    keys = [{"number": n} if model is m.Composite else {} for n in range(10)]
+    rows = [model.objects.create(**key) for key in keys]
     with statements() as sent:
-        m.Account.objects.bulk_update(rows, ["balance"])
-    take_lock = ["UPDATE"] if connection.vendor == "sqlite" else []
-    assert [sql.split()[0] for sql in sent] == [*take_lock, "SELECT", "UPDATE"]
+        model.objects.bulk_update(rows, ["balance"])
+    if connection.vendor == "sqlite":
+        assert sent.pop(0).endswith("WHERE 0")
+    else:
+        assert re.search("ORDER BY .* FOR (NO KEY )?UPDATE$", sent[0])
+    assert [sql.split()[0] for sql in sent] == ["SELECT", "UPDATE"]
 
 
 @pytest.mark.parametrize("value", [1, F("balance") + 1], ids=["plain", "expression"])

@@ -1,6 +1,6 @@
 """Checks the writes that an instance makes."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from typing import Any, ClassVar, Self
 
@@ -58,10 +58,6 @@ class CheckedWrites(Model):
         if not args:
             copies.note_init(self, self._meta.version_scheme, kwargs)
 
-    def clean_fields(self, exclude: Any = None) -> None:
-        self._meta.version_scheme.field.check_form(self, exclude)
-        super().clean_fields(exclude)
-
     def __getstate__(self) -> dict[str, Any]:
         scheme = self._meta.version_scheme
         copies.settle(self, scheme.name)
@@ -74,6 +70,10 @@ class CheckedWrites(Model):
         instance = super().from_db(db, field_names, values, **kwargs)
         copies.note_read(instance, cls._meta.version_scheme, db)
         return instance
+
+    def clean_fields(self, exclude: Any = None) -> None:
+        self._meta.version_scheme.field.check_form(self, exclude)
+        super().clean_fields(exclude)
 
     def refresh_from_db(
         self, using: str | None = None, fields: Any = None, from_queryset: Any = None
@@ -121,8 +121,7 @@ class CheckedWrites(Model):
     ) -> bool:
         scheme = self._meta.version_scheme
         options = raw, cls, force_insert, force_update, using, update_fields
-        save_table = super()._save_table  # type: ignore[misc]
-        updated: bool
+        save_table: Callable[..., bool] = super()._save_table  # type: ignore[misc]
         if raw:
             # A fixture is meant to replace the row. It calls Model.save_base(), past the one above.
             with allow_overwrite():
