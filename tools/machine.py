@@ -99,5 +99,6 @@ def virtualenv(
         subprocess.run([uv(), "venv", "-q", "--clear", "--python", python, folder], check=True)
     project = f"--editable=.[{','.join(extras)}]".removesuffix("[]")
     command: list[str | Path] = [uv(), "pip", "install", "-q", "--python", folder, project]
-    subprocess.run([*command, *requirements], check=True, cwd=ROOT)
+    # Tests start many processes, and PYTHONDONTWRITEBYTECODE would have each compile Django anew.
+    subprocess.run([*command, "--compile-bytecode", *requirements], check=True, cwd=ROOT)
     return folder / "bin"
