@@ -6,15 +6,14 @@ from hashlib import sha256
 from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
-from django.db import connections, router
+from django.db import router
 from django.db.models import Model
 from django.utils.http import parse_etags
 from django.utils.translation import gettext_lazy as _
 
-from django_locking.db.row_locks import begin_locked
 from django_locking.exceptions import ConflictError, StaleObjectError
 from django_locking.middleware import CONFLICT
-from django_locking.models import version_field
+from django_locking.models import LockingQuerySet, version_field
 
 try:
     from rest_framework.exceptions import APIException
@@ -129,13 +128,16 @@ class VersionedViewMixin(GenericAPIView[Any]):
                 raise PreconditionFailed
 
     def _write(self, perform: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """In a transaction, so that a refusal undoes what a nested serializer wrote first."""
+        """In one transaction, so that a refused request leaves nothing half written."""
         if (row := self._newest) is None:
             return perform(*args, **kwargs)
-        connection = connections[router.db_for_write(type(row), instance=row)]
-        # Not atomic(): on SQLite one that reads first fails, where it should wait for a rival.
-        transaction, _nothing = begin_locked(connection, type(row), None, lambda: None)
-        with transaction:
+        model, using = type(row), router.db_for_write(type(row), instance=row)
+        rows: LockingQuerySet[Model] = LockingQuerySet(model, using=using)
+        # Lock first: on InnoDB, rivals that each insert a child and then save the row deadlock.
+        with rows.filter(pk=row.pk).only(_version_name(row)).locked_many() as current:
+            # This also covers a serializer that writes without calling save().
+            if [_version(each) for each in current] != [_version(row)]:
+                raise StaleObjectError(model, row.pk, _version(row))
             return perform(*args, **kwargs)
 
     def _broke_precondition(self, error: ConflictError) -> bool:

@@ -35,7 +35,7 @@ class Notes(VersionedViewMixin, Plain):
 
 
 class Customised(viewsets.ModelViewSet, VersionedViewMixin):
-    """The mixin comes last, no hook calls super(), and the serializer invites a version."""
+    """Mixin last, hooks skip super() and save(), and the serializer invites a version."""
 
     lookup_field = "slug"
 
@@ -49,10 +49,12 @@ class Customised(viewsets.ModelViewSet, VersionedViewMixin):
 
     def perform_update(self, serializer):
         Remark.objects.get_or_create(note=serializer.instance)
-        serializer.save()
+        Note.objects.filter(pk=serializer.instance.pk).update(**serializer.validated_data)
+        serializer.instance.refresh_from_db()
 
-    def perform_destroy(self, note):
-        self.get_object().delete()
+    def destroy(self, request, slug):
+        self.get_object()
+        return super().destroy(request)
 
 
 class Sheets(VersionedViewMixin, viewsets.ModelViewSet):

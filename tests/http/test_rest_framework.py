@@ -240,3 +240,16 @@ def test_without_rest_framework_the_error_names_the_extra():
     )
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "pip install 'django-orm-locking[drf]'" in result.stderr.splitlines()[-1]
+
+
+@pytest.mark.once
+def test_plain_serializers_are_covered_with_no_import_of_ours():
+    program = (
+        "import django; django.setup();"
+        "from rest_framework.serializers import ModelSerializer;"
+        "from tests.http.models import Note;"
+        "Meta = type('Meta', (), {'model': Note, 'fields': ['version']});"
+        "serializer = type('S', (ModelSerializer,), {'Meta': Meta})(data={'version': 50});"
+        "print(serializer.is_valid(), serializer.validated_data)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "True {}\n"
