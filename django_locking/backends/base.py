@@ -1,9 +1,9 @@
-"""What a lock store must provide: one record per name, changed by single atomic steps.
+"""What a lock store must provide: for each name, a record and a queue of tickets.
 
-A back end knows nothing of queues, semaphores or renewal. It offers compare-and-swap on a record,
-and one-step shortcuts to take, extend and free a name that nobody else wants. Every step may be
-sent twice, has a time limit, and raises LockBackendError when it fails. All text is ASCII, and
-all times are microseconds by the store's clock.
+A back end knows nothing of semaphores, renewal or transactions. It offers compare-and-swap on a
+record, and one-step shortcuts for a name with one holder. Every step may be sent twice, has a time
+limit, and raises LockBackendError when it fails. All text is ASCII, and all times are microseconds
+by the store's clock.
 """
 
 import time
@@ -23,15 +23,28 @@ class Record(NamedTuple):
     """A name as it was at `now`."""
 
     name: str
-    now: int
-    revision: int  # Rises with every change. With `fence`, identifies this state of the name.
-    fence: int  # Of the latest grant.
-    since: int  # When the latest grant began.
-    expires: int  # When the latest grant ends; 0 once it is freed.
-    crowd_expires: int  # When the last claim in `crowd` ends; 0 without one.
-    token: str  # The owner of the latest grant.
-    terms: str  # Opaque, one line.
-    crowd: str  # Opaque lines. If anyone waits, it starts with the first waiter's token and " 0 ".
+    now: int = 0
+    ahead: int = 0  # How many live tickets stand before the reader's.
+    revision: int = 0  # Rises with every change. With `fence`, identifies this state of the name.
+    fence: int = 0  # Of the latest grant.
+    since: int = 0  # When the latest grant began.
+    expires: int = 0  # When the latest grant ends; 0 once it is freed.
+    crowd_expires: int = 0  # When the last grant in `crowd` ends; 0 without one.
+    token: str = ""  # The owner of the latest grant.
+    terms: str = ""  # Opaque, one line.
+    crowd: str = ""  # Opaque lines: earlier grants that still hold.
+
+
+STORED = Record._fields[3:]
+
+
+class Ticket(NamedTuple):
+    """A waiter. Shared tickets do not stand before one another."""
+
+    token: str
+    since: int
+    shared: bool
+    terms: str
 
 
 class Backend(ABC):
@@ -53,10 +66,11 @@ class Backend(ABC):
             raise ImproperlyConfigured(f"LOCKS[{alias!r}]: {error}") from None
 
     @abstractmethod
-    def take(self, name: str, token: str, terms: str, duration: int) -> int | None:
+    def take(self, name: str, token: str, terms: str, duration: int, turn: bool) -> int | None:
         """Grant the name if both `expires` and `crowd_expires` have passed; return the fence.
 
-        A fence is at least the store's clock, and above every earlier fence of the name.
+        Unless it is the caller's `turn`, the queue must be empty too; if it is, a grant removes
+        the caller's ticket. A fence is at least the store's clock, and above every earlier one.
         """
 
     @abstractmethod
@@ -68,24 +82,33 @@ class Backend(ABC):
         """End the latest grant if it is `token`'s, and wake the first waiter."""
 
     @abstractmethod
-    def read(self, name: str) -> Record | None:
-        """The name's record. None will do for a name that nobody holds or waits for."""
+    def read(self, name: str, ticket: Ticket | None = None) -> Record:
+        """The name's record, or an empty one. `ahead` may count too many, but not for the first."""
 
     @abstractmethod
-    def swap(self, old: Record, new: Record, wake: Sequence[str]) -> bool:
-        """Store `new` if the revision and fence are still `old`'s, and wake those tokens."""
+    def swap(self, old: Record, new: Record) -> bool:
+        """Store `new` if the revision and fence are still `old`'s, and wake the first waiter."""
 
     @abstractmethod
-    def scan(self) -> Iterable[Record]:
-        """At least every record that has not expired, once each."""
+    def enqueue(self, name: str, ticket: Ticket, duration: int) -> None:
+        """Add the ticket, or refresh it, to last `duration` from now."""
+
+    @abstractmethod
+    def dequeue(self, name: str, token: str) -> None:
+        """Remove the ticket, if any, and wake the first waiter."""
+
+    @abstractmethod
+    def scan(self) -> Iterable[tuple[Record, Sequence[str]]]:
+        """At least every live record, once each, with the terms of its tickets in order."""
 
     @abstractmethod
     def prune(self) -> None:
-        """Look at some hundreds of records and delete the dead ones."""
+        """Look at some hundreds of records and delete the dead ones, and dead tickets."""
 
-    def pause(self, token: str, poll: float, limit: float) -> None:
-        """Sleep for `poll` seconds or, where the store can wake `token`, for up to `limit`."""
+    def pause(self, token: str, poll: float, limit: float) -> bool:
+        """Sleep `poll` seconds or, if the store can wake `token`, up to `limit`; say if it did."""
         time.sleep(poll)
+        return False
 
     def check_deployment(self) -> list[CheckMessage]:
         """Server settings that would undo a guarantee, for `check --deploy`."""

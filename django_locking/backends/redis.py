@@ -1,7 +1,7 @@
 """Locks in one Redis hash, reached through the settings of a django-redis cache."""
 
 import hashlib
-import time
+import json
 from collections.abc import Iterable, Sequence
 from functools import cache, partial
 from importlib.resources import files
@@ -11,7 +11,7 @@ from typing import Any
 from django.core.checks import CheckMessage, Error
 from django.core.exceptions import ImproperlyConfigured
 
-from django_locking.backends.base import Backend, Record
+from django_locking.backends.base import Backend, Record, Ticket
 from django_locking.db.pool import Pool
 
 try:
@@ -50,8 +50,8 @@ class RedisBackend(Backend):
     def _run(self, script: str, *arguments: str | int) -> Any:
         return self._execute(_script(script), 1, self._key, *arguments)
 
-    def take(self, name: str, token: str, terms: str, duration: int) -> int | None:
-        return self._run("take", name, token, terms, duration) or None
+    def take(self, name: str, token: str, terms: str, duration: int, turn: bool) -> int | None:
+        return self._run("take", name, token, terms, duration, int(turn)) or None
 
     def extend(self, grants: Sequence[tuple[str, str]], duration: int) -> int:
         return int(self._run("extend", duration, *chain.from_iterable(grants)))
@@ -59,36 +59,41 @@ class RedisBackend(Backend):
     def free(self, name: str, token: str) -> bool:
         return bool(self._run("free", name, token))
 
-    def read(self, name: str) -> Record | None:
-        now, stored = self._run("read", name).split(" ", 1)
-        return _parse(name, int(now), stored) if stored else None
+    def read(self, name: str, ticket: Ticket | None = None) -> Record:
+        place = () if ticket is None else (ticket.since, int(ticket.shared))
+        now, ahead, stored = self._run("read", name, *place).split(" ", 2)
+        return _parse(name, int(now), int(ahead), stored)
 
-    def swap(self, old: Record, new: Record, wake: Sequence[str]) -> bool:
-        # Without claims the record goes; the hash remembers the highest fence.
-        stored = "{} {} {} {} {} {}\n{}\n{}".format(*new[2:]) if new.token or new.crowd else ""
-        return bool(
-            self._run("swap", old.name, f"{old.revision} {old.fence} ", stored, new.fence, *wake)
-        )
+    def swap(self, old: Record, new: Record) -> bool:
+        # Without grants the record goes; the hash remembers the highest fence.
+        stored = "{} {} {} {} {} {}\n{}\n{}".format(*new[3:]) if new.token or new.crowd else ""
+        return bool(self._run("swap", old.name, f"{old.revision} {old.fence} ", stored, new.fence))
 
-    def scan(self) -> Iterable[Record]:
-        records, cursor = {}, None
+    def enqueue(self, name: str, ticket: Ticket, duration: int) -> None:
+        token, since, shared, terms = ticket
+        self._run("enqueue", name, token, since, f"{shared:d}{terms}", duration // 1000)
+
+    def dequeue(self, name: str, token: str) -> None:
+        self._run("dequeue", name, token)
+
+    def scan(self) -> Iterable[tuple[Record, Sequence[str]]]:
+        found, cursor = {}, None
         while cursor != "0":
-            now, (cursor, fields) = self._run("scan", cursor or "0", SCAN_COUNT)
-            for name, stored in zip(fields[::2], fields[1::2], strict=True):
-                if name:
-                    records[name] = _parse(name, now, stored)
-        return records.values()
+            now, cursor, entries = json.loads(self._run("scan", cursor or "0", SCAN_COUNT))
+            for name, stored, *queue in entries:
+                found[name] = _parse(name, int(now), 0, stored), queue
+        return found.values()
 
     def prune(self) -> None:
         self._run("prune")
 
-    def pause(self, token: str, poll: float, limit: float) -> None:
+    def pause(self, token: str, poll: float, limit: float) -> bool:
         if limit < 2 * SERVER_TICK or len(self._blocked) >= BLOCKING_WAITERS:
-            return time.sleep(poll)
+            return super().pause(token, poll, limit)
         self._blocked.add(token)
         try:
             block = min(limit - SERVER_TICK, self.timeout / 2)
-            self._block("BLPOP", f"{self._key}:wake:{token}", f"{block:.3f}")
+            return bool(self._block("BLPOP", f"{self._key}:wake:{token}", f"{block:.3f}"))
         finally:
             self._blocked.discard(token)
 
@@ -105,21 +110,12 @@ class RedisBackend(Backend):
         ]
 
 
-def _parse(name: str, now: int, stored: str) -> Record:
+def _parse(name: str, now: int, ahead: int, stored: str) -> Record:
+    if not stored:
+        return Record(name, now, ahead)
     head, terms, crowd = stored.split("\n", 2)
-    revision, fence, since, expires, crowd_expires, token = head.split(" ")
-    return Record(
-        name,
-        now,
-        int(revision),
-        int(fence),
-        int(since),
-        int(expires),
-        int(crowd_expires),
-        token,
-        terms,
-        crowd,
-    )
+    *numbers, token = head.split(" ")
+    return Record._make((name, now, ahead, *map(int, numbers), token, terms, crowd))
 
 
 @cache

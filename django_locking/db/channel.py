@@ -58,11 +58,18 @@ class Channel:
         return reply
 
     def upsert(
-        self, table: str, values: dict[str, str], changes: dict[str, str], when: str, returning: str
+        self,
+        table: str,
+        values: dict[str, str],
+        changes: dict[str, str],
+        returning: str,
+        when: str = "TRUE",
+        provided: str | None = None,
     ) -> str:
         """SQL that inserts `values`, or applies `changes` to the existing row `when` that holds.
 
-        It yields the column `returning` if it wrote. In `changes` and `when`, {old[x]} is the
+        The first of `values` is the key. It does nothing at all unless `provided` holds, and
+        yields the column `returning` if it wrote. In `changes` and `when`, {old[x]} is the
         row's column x and {new[x]} the value offered. MySQL assigns from left to right, so
         changes to the columns that `when` reads must come last, and keep it true until the end.
         """
@@ -81,11 +88,17 @@ class Channel:
         conflict = (
             f"ON DUPLICATE KEY UPDATE {assignments}"
             if mysql
-            else f"ON CONFLICT (digest) DO UPDATE SET {assignments} WHERE {when} "
+            else f"ON CONFLICT ({next(iter(values))}) DO UPDATE SET {assignments} WHERE {when} "
             f"RETURNING {returning}"
         )
-        insert = f"INSERT INTO {table} ({', '.join(values)}) VALUES ({', '.join(values.values())})"
-        return f"{insert} {conflict.format(old=old, new=new)}"
+        row = ", ".join(values.values())
+        source = (
+            f"SELECT {row}{' FROM DUAL' * mysql} WHERE {provided}"
+            if provided
+            else f"VALUES ({row})"
+        )
+        conflict = conflict.format(old=old, new=new)
+        return f"INSERT INTO {table} ({', '.join(values)}) {source} {conflict}"
 
 
 class Pruner:

@@ -67,15 +67,16 @@ class MySQLLink(SqlLink):
         """A write has no RETURNING here; a value given to LAST_INSERT_ID() stands in for it."""
         cursor = self.driver.cursor()
         cursor.execute(*request)
-        rows = [(cursor.lastrowid,)] if cursor.lastrowid else list(cursor.fetchall())
-        return Reply(rows, cursor.rowcount)
+        if cursor.description:
+            return Reply(list(cursor.fetchall()), 0)
+        return Reply([(cursor.lastrowid,)] if cursor.lastrowid else [], cursor.rowcount)
 
 
 class PostgreSQLLink(SqlLink):
     """Speaks through libpq's non-blocking calls, since psycopg's own wait for ever."""
 
     now = "CAST(EXTRACT(EPOCH FROM STATEMENT_TIMESTAMP()) * 1000000 AS BIGINT)"
-    BIGINT = 20
+    INTEGERS = (20, 23)  # The type ids of bigint and integer.
 
     def __init__(self, alias: str, timeout: float) -> None:
         super().__init__(alias, timeout)
@@ -105,7 +106,7 @@ class PostgreSQLLink(SqlLink):
                 raise self.wrapper.Database.DatabaseError(result.get_error_message())  # type: ignore[attr-defined]
         result = results[0]
         types = [
-            int if result.ftype(column) == self.BIGINT else bytes.decode
+            int if result.ftype(column) in self.INTEGERS else bytes.decode
             for column in range(result.nfields)
         ]
         rows = [
@@ -131,7 +132,7 @@ def _numbered(sql: str) -> bytes:
 
 
 class SQLiteLink(SqlLink):
-    """Opens the lock table in a file of its own, beside the database.
+    """Opens the lock tables in a file of their own, beside the database.
 
     A SQLite file has one writer at a time. Inside the database itself, the caller's open
     transaction would hide a lock, undo it on rollback and keep renewal out.
@@ -144,11 +145,11 @@ class SQLiteLink(SqlLink):
         super().__init__(alias, timeout)
         with closing(self.driver):
             path = self.driver.execute("PRAGMA database_list").fetchone()[2]
-            table = _table_definition(self.wrapper)
+            schema = _schema(self.wrapper)
         self.driver = _open(f"file:{quote(path)}-locks" if path else _memory_database(alias))
         try:
-            self.execute("PRAGMA journal_mode = WAL", ())
-            self.execute(table, ())
+            for statement in ("PRAGMA journal_mode = WAL", *schema):
+                self.execute(statement, ())
         except BaseException:
             self.close()
             raise
@@ -183,10 +184,20 @@ def _memory_database(alias: str) -> str:
     return uri
 
 
-def _table_definition(connection: BaseDatabaseWrapper) -> str:
-    meta = apps.get_model("django_locking.SourceLock")._meta
-    columns = ", ".join(f"{field.column} {field.db_type(connection)}" for field in meta.fields)
-    return f"CREATE TABLE IF NOT EXISTS {meta.db_table} ({columns}, PRIMARY KEY (digest))"
+def _schema(connection: BaseDatabaseWrapper) -> list[str]:
+    statements = []
+    for model in ("SourceLock", "SourceLockWaiter"):
+        meta = apps.get_model("django_locking", model)._meta
+        columns = ", ".join(f"{field.column} {field.db_type(connection)}" for field in meta.fields)
+        table = meta.db_table
+        statements += [
+            f"CREATE TABLE IF NOT EXISTS {table} ({columns}, PRIMARY KEY ({meta.pk.column}))",
+            *(
+                f"CREATE INDEX IF NOT EXISTS {index.name} ON {table} ({', '.join(index.fields)})"
+                for index in meta.indexes
+            ),
+        ]
+    return statements
 
 
 LINKS: dict[str, type[SqlLink]] = {

@@ -4,7 +4,7 @@ Django has on_commit() only: nothing runs before a commit, where a lost lease mu
 after a rollback. So the first observer of a connection wraps a few methods of that one object.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -25,7 +25,7 @@ class Observer:
         """Runs after the work was committed, released or rolled back. Must not raise."""
 
 
-def observers(connection: BaseDatabaseWrapper) -> dict[Hashable, Any]:
+def observers(connection: BaseDatabaseWrapper) -> dict[object, Any]:
     """The observers of the open transaction, under keys of their own choice. Emptied at its end."""
     return _watch(connection).observers
 
@@ -72,7 +72,7 @@ def outermost_savepoint(connection: BaseDatabaseWrapper) -> str | None:
 class _Watch:
     def __init__(self, connection: BaseDatabaseWrapper) -> None:
         self.connection = connection
-        self.observers: dict[Hashable, Observer] = {}
+        self.observers: dict[object, Observer] = {}
         self.by_atomic = False
         self.held_back: list[Callable[[], None]] = []
         wrapped = partial(self._set_autocommit, connection.set_autocommit)

@@ -50,6 +50,7 @@ class Acquisition:
         self._backend = get_backend(options.backend)
         self._lease = Lease(names)
         self._pending: Grant | None = None
+        self._woken = False
         # Tasks share threads, so sync code that runs for a task belongs to that task.
         task, thread = calling_task(), threading.current_thread()
         self._owner = owner or task or thread
@@ -58,8 +59,8 @@ class Acquisition:
 
     def run(self) -> Lease:
         try:
-            for token, pause in self._steps():
-                self._backend.pause(token, *pause)
+            for pause in self._steps():
+                self._woken = self._backend.pause(*pause)
         except BaseException as error:
             self._abandon(error)
             raise
@@ -68,15 +69,15 @@ class Acquisition:
     async def arun(self) -> Lease:
         steps = self._steps()
         try:
-            while step := await offload(lambda: next(steps, None)):
-                await asyncio.sleep(step[1].poll)
+            while pause := await offload(lambda: next(steps, None)):
+                await asyncio.sleep(pause.poll)
         except BaseException as error:
             cause = error
             await offload(lambda: self._abandon(cause))
             raise
         return self._lease
 
-    def _steps(self) -> Iterator[tuple[str, Pause]]:
+    def _steps(self) -> Iterator[Pause]:
         """Talks to the store, and yields whenever the caller should pause."""
         lease, options, backend, grants = self._lease, self._options, self._backend, keeper()
         began = time.monotonic()
@@ -90,11 +91,12 @@ class Acquisition:
             self._pending = grant = Grant(backend, name, key, self._owner, self._terms)
             grant.min_hold = options.min_hold
             grant.users.add(lease)
-            if not take(grant, self._text):
+            if not take(grant, self._text, turn=False):
+                self._woken = False
                 waiter = Waiter(grant, self._text, options.wait, began + options.wait)
                 try:
-                    while pause := waiter.step():
-                        yield grant.token, pause
+                    while pause := waiter.step(self._woken):
+                        yield pause
                 except LockTimeout as error:
                     self._pending = None
                     waited = time.monotonic() - began

@@ -92,7 +92,7 @@ class Grant:
         """Like check(), but asks the store too. If that is down, our own deadline decides."""
         self.check()
         try:
-            if Ledger(self.backend.read(self.key)).holder(self.token) is None:
+            if self.token not in Ledger(self.backend.read(self.key)).holders:
                 self.check()
                 self.lose(GONE)
         except LockBackendError:
@@ -103,7 +103,7 @@ class Grant:
         """Renew it wherever in the record it stands."""
 
         def extend(ledger: Ledger) -> float | None:
-            if (claim := ledger.holder(self.token)) is None:
+            if (claim := ledger.holders.get(self.token)) is None:
                 return None
             expires = ledger.now + micros(self.span(ledger.asked))
             ledger.put(claim._replace(expires=max(claim.expires, expires)))
@@ -119,12 +119,14 @@ class Grant:
 
     def free(self) -> bool:
         """Take its claim out of the store, or leave it for min_hold; say if it was still there."""
+        if not self.fence:
+            self.backend.dequeue(self.key, self.token)
         resting = self.fence and time.monotonic() < self.granted + self.min_hold
         if self.fence and not resting and self.backend.free(self.key, self.token):
             return True
 
         def remove(ledger: Ledger) -> bool:
-            claim = ledger.holder(self.token)
+            claim = ledger.holders.get(self.token)
             if claim is None or not resting:
                 return ledger.drop(self.token)
             text = claim.terms._replace(ttl=0).dump()

@@ -14,6 +14,7 @@ from django_locking.locks.ledger import (
     Ledger,
     edit,
     from_key,
+    load_terms,
     moment,
     to_key,
 )
@@ -40,12 +41,15 @@ def held_locks(backend: str | None = None, *, search: str = "") -> list[HeldLock
     """The grants of one back end, or of all, whose names contain `search` in any case."""
     found, search = [], search.casefold()
     for alias in aliases() if backend is None else [backend]:
-        for record in get_backend(alias).scan():
+        for record, queue in get_backend(alias).scan():
             name = from_key(record.name)
             if search in name.casefold():
                 ledger = Ledger(record)
-                waiters = tuple([claim.terms.holder for claim in ledger.waiters])
-                found += [_show(name, alias, each, ledger.now, waiters) for each in ledger.holders]
+                waiters = tuple([load_terms(terms).holder for terms in queue])
+                found += [
+                    _show(name, alias, each, ledger.now, waiters)
+                    for each in ledger.holders.values()
+                ]
     return sorted(found, key=lambda held: (held.name, held.backend, held.fence))
 
 
@@ -79,7 +83,9 @@ def force_release(name: str, fence: int | None = None, backend: str = "default")
     def evict(ledger: Ledger) -> bool:
         # A retry must not evict a holder that arrived after the first look.
         if not evicted:
-            evicted.update(each.token for each in ledger.holders if fence in (None, each.fence))
+            evicted.update(
+                each.token for each in ledger.holders.values() if fence in (None, each.fence)
+            )
         return any([ledger.drop(token) for token in evicted])  # noqa: C419
 
     done = edit(get_backend(backend), to_key(name), evict)

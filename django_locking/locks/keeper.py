@@ -150,7 +150,7 @@ class Keeper:
 def _renew_together(backend: Backend, grants: list[Grant]) -> None:
     now = time.monotonic()
     by_span: dict[float, list[Grant]] = defaultdict(list)
-    alone = []
+    alone: list[Grant] = []
     for grant in grants:
         # Only an exclusive grant is sure to be the latest of its name, which extend() needs.
         (by_span[grant.span(now)] if grant.terms.limit == 1 else alone).append(grant)

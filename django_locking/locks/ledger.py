@@ -1,4 +1,4 @@
-"""Who holds a name and who waits for it: the rules of admission, for every back end."""
+"""Who holds a name: the rules of admission, for every back end."""
 
 import json
 import random
@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
-from django_locking.backends.base import Backend, Record
+from django_locking.backends.base import Backend, Record, Ticket
 from django_locking.exceptions import LockBackendError
 
 T = TypeVar("T")
@@ -47,7 +47,7 @@ def load_terms(text: str) -> Terms:
 
 
 class Claim(NamedTuple):
-    """A grant or, with the fence 0, a ticket in the queue."""
+    """A grant as the store has it."""
 
     token: str
     fence: int
@@ -69,85 +69,62 @@ def _load_claim(line: str) -> Claim:
 class Ledger:
     """The live claims of a record. `asked` is our monotonic time just before it was read."""
 
-    def __init__(self, record: Record | None, asked: float = 0.0) -> None:
+    def __init__(self, record: Record, asked: float = 0.0) -> None:
         self.record, self.asked = record, asked
-        self.holders: list[Claim] = []
-        self.waiters: list[Claim] = []  # In order of arrival.
+        self.now, self.fence = record.now, record.fence
         self.changed = False
-        self.now = self.fence = 0
-        if record is not None:
-            self.now, self.fence = now, fence = record.now, record.fence
-            for claim in map(_load_claim, record.crowd.splitlines()):
-                if claim.expires > now:
-                    (self.holders if claim.fence else self.waiters).append(claim)
-            if record.expires > now:
-                self.holders.append(
-                    Claim(record.token, fence, record.since, record.expires, record.terms)
-                )
+        latest = Claim(record.token, record.fence, record.since, record.expires, record.terms)
+        claims = (*map(_load_claim, record.crowd.splitlines()), latest)
+        self.holders = {claim.token: claim for claim in claims if claim.expires > record.now}
 
-    def holder(self, token: str) -> Claim | None:
-        return next((claim for claim in self.holders if claim.token == token), None)
-
-    def admits(self, limit: int, ahead: list[Claim]) -> bool:
-        """Whether there is room for one more beside the holders and the waiters `ahead`."""
-        if limit != SHARED and len(self.holders) + len(ahead) >= limit:
+    def admits(self, limit: int) -> bool:
+        """Whether there is room for one more beside the holders and the waiters ahead."""
+        if any(claim.terms.limit != limit for claim in self.holders.values()):
             return False
-        return all(claim.terms.limit == limit for claim in (*self.holders, *ahead))
+        ahead = self.record.ahead
+        return ahead == 0 if limit == SHARED else len(self.holders) + ahead < limit
 
-    def grant(self, token: str, terms: Terms, duration: float) -> Claim:
-        if terms.limit > 1:
-            taken = {claim.terms.place for claim in self.holders}
+    def join(self, token: str, terms: Terms, duration: float) -> None:
+        """Add a holder beside the others."""
+        if terms.limit != SHARED:
+            taken = {claim.terms.place for claim in self.holders.values()}
             terms = terms._replace(place=min(set(range(len(taken) + 1)) - taken))
         self.fence = max(self.fence + 1, self.now)
-        claim = Claim(token, self.fence, self.now, self.now + micros(duration), terms.dump())
-        self.put(claim)
-        return claim
+        self.put(Claim(token, self.fence, self.now, self.now + micros(duration), terms.dump()))
 
     def put(self, claim: Claim) -> None:
-        """Add a claim, in place of any that its token had."""
-        self.drop(claim.token)
-        (self.holders if claim.fence else self.waiters).append(claim)
-        self.waiters.sort(key=lambda waiter: waiter.since)
+        self.holders[claim.token] = claim
         self.changed = True
 
     def drop(self, token: str) -> bool:
-        for claims in (self.holders, self.waiters):
-            for claim in claims:
-                if claim.token == token:
-                    claims.remove(claim)
-                    self.changed = True
-                    return True
-        return False
+        dropped = self.holders.pop(token, None) is not None
+        self.changed |= dropped
+        return dropped
 
     def save(self, backend: Backend) -> bool:
-        old = self.record
-        assert old is not None
-        vacant = Claim("", self.fence, self.now, 0, "")
-        latest = next((claim for claim in self.holders if claim.fence == self.fence), vacant)
-        crowd = self.waiters + [claim for claim in self.holders if claim is not latest]
-        new = Record(
-            name=old.name,
-            now=self.now,
-            revision=old.revision + 1,
+        by_fence = {claim.fence: claim for claim in self.holders.values()}
+        latest = by_fence.pop(self.fence, Claim("", self.fence, self.now, 0, ""))
+        new = self.record._replace(
+            revision=self.record.revision + 1,
             fence=self.fence,
             since=latest.since,
             expires=latest.expires,
-            crowd_expires=max((claim.expires for claim in crowd), default=0),
+            crowd_expires=max((claim.expires for claim in by_fence.values()), default=0),
             token=latest.token,
             terms=latest.text,
-            crowd="\n".join(["%s %d %d %d %s" % claim for claim in crowd]),  # noqa: UP031
+            crowd="\n".join([" ".join(map(str, claim)) for claim in by_fence.values()]),
         )
-        # The first waiter, once in, wakes the next in the same way.
-        wake = [first.token for first in self.waiters[:1] if self.admits(first.terms.limit, [])]
-        return backend.swap(old, new, wake)
+        return backend.swap(self.record, new)
 
 
-def edit(backend: Backend, key: str, change: Callable[[Ledger], T]) -> T:
+def edit(
+    backend: Backend, key: str, change: Callable[[Ledger], T], ticket: Ticket | None = None
+) -> T:
     """Apply `change` to a name's ledger as one atomic step, by compare-and-swap."""
     started, collisions = time.monotonic(), 0
     while True:
         asked = time.monotonic()
-        ledger = Ledger(backend.read(key), asked)
+        ledger = Ledger(backend.read(key, ticket), asked)
         result = change(ledger)
         if not ledger.changed or ledger.save(backend):
             return result

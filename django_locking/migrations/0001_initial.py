@@ -41,4 +41,22 @@ class Migration(migrations.Migration):
                 "default_permissions": (),
             },
         ),
+        migrations.CreateModel(
+            name="SourceLockWaiter",
+            fields=[
+                ("token", models.CharField(max_length=32, primary_key=True, serialize=False)),
+                ("digest", models.CharField(max_length=64)),
+                ("since", models.BigIntegerField()),
+                ("expires", models.BigIntegerField()),
+                ("shared", models.SmallIntegerField()),
+                ("terms", models.TextField()),
+            ],
+            options={
+                "db_table": "source_lock_waiter",
+                "default_permissions": (),
+                "indexes": [
+                    models.Index(fields=["digest", "since"], name="source_lock_waiter_queue")
+                ],
+            },
+        ),
     ]

@@ -27,6 +27,22 @@ class SourceLock(models.Model):
         permissions = [("force_release_sourcelock", "Can force release held lock")]
 
 
+class SourceLockWaiter(models.Model):
+    """A ticket in the queue for a name."""
+
+    token = models.CharField(primary_key=True, max_length=32)
+    digest = models.CharField(max_length=64)
+    since = models.BigIntegerField()
+    expires = models.BigIntegerField()
+    shared = models.SmallIntegerField()
+    terms = models.TextField()
+
+    class Meta:
+        db_table = "source_lock_waiter"
+        default_permissions = ()
+        indexes = [models.Index(fields=["digest", "since"], name="source_lock_waiter_queue")]
+
+
 class SourceLockFence(models.Model):
     """The newest fence that began a `lock(..., atomic=True)` block in this database."""
 

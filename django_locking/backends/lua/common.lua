@@ -13,9 +13,26 @@ local function is_live(record, now)
   return tonumber(expires) > now or tonumber(crowd_expires) > now
 end
 
-local function wake(token)
-  -- Protected, because a full server must still free locks; the waiter looks again by itself.
-  redis.pcall('RPUSH', locks .. ':wake:' .. token, 1)
-  redis.call('PEXPIRE', locks .. ':wake:' .. token, 3000)
+-- A queue is a sorted set of tokens by arrival. A ticket is a key that expires, holding its
+-- "shared" flag and its terms. Evicting either costs a waiter nothing but its turn.
+local function queue_of(name)
+  return locks .. ':queue:' .. name
+end
+
+local function ticket_of(token)
+  return locks .. ':ticket:' .. token
+end
+
+local function dequeue(name, token)
+  redis.call('ZREM', queue_of(name), token)
+  redis.call('DEL', ticket_of(token), locks .. ':wake:' .. token)
+end
+
+local function wake_first(name)
+  local token = redis.call('ZRANGE', queue_of(name), 0, 0)[1]
+  if token then
+    redis.call('RPUSH', locks .. ':wake:' .. token, 1)
+    redis.call('PEXPIRE', locks .. ':wake:' .. token, 3000)
+  end
 end
 

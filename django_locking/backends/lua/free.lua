@@ -8,12 +8,8 @@ end
 -- Deleting first lets the rest of the script write on a server that is out of memory.
 redis.call('HDEL', locks, name)
 if crowd_expires ~= '0' then
-  local rest = string.sub(record, last + 1)
   redis.call('HSET', locks, name,
-    string.format('%d %s 0 %s ', revision + 1, start, crowd_expires) .. rest)
-  local first_waiter = string.match(rest, '^\n[^\n]*\n(%x+) 0 ')
-  if first_waiter then
-    wake(first_waiter)
-  end
+    string.format('%d %s 0 %s ', revision + 1, start, crowd_expires) .. string.sub(record, last + 1))
 end
+wake_first(name)
 return 1

@@ -1,5 +1,5 @@
--- ARGV: the name, how the old record starts, the new record, its fence, then tokens to wake.
-local name, expected, new, fence = unpack(ARGV, 1, 4)
+-- ARGV: the name, how the old record starts, the new record, its fence.
+local name, expected, new, fence = unpack(ARGV)
 local record, highest = unpack(redis.call('HMGET', locks, name, ''))
 if not record or string.sub(record, 1, #expected) ~= expected then
   return 0
@@ -12,7 +12,5 @@ end
 if tonumber(fence) > tonumber(highest or 0) then
   redis.call('HSET', locks, '', fence)
 end
-for index = 5, #ARGV do
-  wake(ARGV[index])
-end
+wake_first(name)
 return 1

@@ -1,4 +1,7 @@
-local name, token, terms, duration = unpack(ARGV)
+local name, token, terms, duration, turn = unpack(ARGV)
+if turn == '0' and redis.call('EXISTS', queue_of(name)) == 1 then
+  return 0
+end
 local now = clock()
 local record, highest = unpack(redis.call('HMGET', locks, name, ''))
 if record and is_live(record, now) then
@@ -7,4 +10,7 @@ end
 local fence = math.max(now, (highest or 0) + 1)
 record = string.format('0 %d %d %d 0 %s\n%s\n', fence, now, now + duration, token, terms)
 redis.call('HSET', locks, name, record, '', string.format('%d', fence))
+if turn == '1' then
+  dequeue(name, token)
+end
 return fence

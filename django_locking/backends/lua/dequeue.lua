@@ -1,0 +1,2 @@
+dequeue(ARGV[1], ARGV[2])
+wake_first(ARGV[1])

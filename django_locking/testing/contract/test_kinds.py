@@ -1,0 +1,165 @@
+"""Semaphores, shared locks, several names, min_hold and run_once, from threads and from tasks."""
+
+import asyncio
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import pytest
+
+from django_locking import LockError, LockTimeout, run_once
+from django_locking.testing.contract.processes import context, race
+from django_locking.testing.contract.support import (
+    holder,
+    in_thread,
+    is_free,
+    needs_database,
+    run_async,
+)
+
+pytestmark = needs_database
+
+
+@pytest.fixture(params=["sync", "async"])
+def under(request):
+    """Calls `body()` under a lock's decorator, as a function or as a coroutine."""
+
+    def call(decorator, body):
+        if request.param == "sync":
+            return decorator(lambda: body())()
+
+        async def coroutine():
+            return await asyncio.to_thread(body)
+
+        return run_async(decorator(coroutine)())
+
+    return call
+
+
+def test_a_semaphore_fills_every_place_and_no_more(semaphore, name, under):
+    inside, full = context.Value("i"), context.Barrier(3)
+
+    def body():
+        with inside.get_lock():
+            inside.value += 1
+            seen = inside.value
+        full.wait(30)  # Passes only with three holders at once.
+        with inside.get_lock():
+            inside.value -= 1
+        return seen
+
+    for _ in range(2):
+        assert max(race(lambda _: under(semaphore(name, 3, wait=60), body), 9)) == 3
+
+
+def test_a_killed_holders_place_comes_back_while_the_other_is_renewed(semaphore, name, held, under):
+    with semaphore(name, 2, ttl=0.6), holder(semaphore(name, 2, ttl=0.6)) as child:
+        with pytest.raises(LockTimeout):
+            in_thread(under, semaphore(name, 2, wait=0), held)
+        child.kill()
+        holders = in_thread(under, semaphore(name, 2), held)
+        assert len(holders) == 2
+        assert child.pid not in [each.holder.pid for each in holders]
+        time.sleep(0.6)
+
+
+def test_callers_that_disagree_on_the_limit_are_told(lock, semaphore, name, queue_length, under):
+    with semaphore(name, 3):
+        for rival in semaphore(name, 2), lock(name), lock(name, shared=True):
+            with pytest.raises(ValueError, match="in use as a semaphore of 3"):
+                in_thread(under, rival, pytest.fail)
+            with pytest.raises(ValueError, match="in use as a semaphore of 3"):
+                rival.acquire()
+        assert queue_length() == 0
+
+
+def test_readers_go_together_and_a_waiting_writer_stops_new_ones(
+    lock, name, held, wait_for_queue, under
+):
+    def wait(shared):
+        return under(lock(name, shared=shared, wait=60), held)
+
+    with ThreadPoolExecutor(2) as threads:
+        with lock(name, shared=True):
+            assert len(in_thread(wait, True)) == 2
+            writer = threads.submit(wait, False)
+            wait_for_queue(1)
+            assert not is_free(lock, name, shared=True)
+            reader = threads.submit(wait, True)
+            wait_for_queue(2)
+        (writing,), (reading,) = writer.result(), reader.result()
+    assert (writing.limit, reading.limit) == (1, None)
+    assert writing.fence < reading.fence
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_a_killed_reader_or_writer_is_outlived(lock, name, held, shared, under):
+    with holder(lock(name, shared=shared, ttl=0.5)) as child:
+        assert not is_free(lock, name, shared=not shared)
+        child.kill()
+        assert len(under(lock(name, shared=not shared), held)) == 1
+
+
+def test_a_reader_is_refused_the_exclusive_lock_at_once(lock, name):
+    with lock(name, shared=True), pytest.raises(LockError, match="holds it shared"):
+        lock(name, wait=None).acquire()
+    with lock(name), lock(name, shared=True, wait=0):
+        assert not is_free(lock, name, shared=True)
+
+
+def test_opposite_orders_do_not_deadlock(lock, name, under):
+    names, inside = [name + ":a", name + ":b"], context.Lock()
+
+    def body():
+        assert inside.acquire(block=False)
+        time.sleep(0.001)
+        inside.release()
+
+    def work(index):
+        for _ in range(15):
+            under(lock(names[:: 1 if index else -1], wait=30), body)
+
+    race(work, 2)
+
+
+def test_several_names_are_taken_all_or_none(lock, name, under):
+    with holder(lock(name + ":b")):
+        with pytest.raises(LockTimeout) as caught:
+            under(lock([name + ":b", name + ":a"], wait=0.1, min_hold=30), pytest.fail)
+        assert caught.value.name == name + ":b"
+        assert is_free(lock, name + ":a")
+
+
+def test_names_already_taken_stay_renewed_during_the_wait(lock, name, held, under):
+    first = name + ":a"
+    with holder(lock(name + ":b", ttl=None, max_hold=1.5)):
+        both = under(lock([first, name + ":b"], ttl=0.6), held)
+    assert both[0].name == first
+    assert both[0].held_for.total_seconds() > 0.6
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_min_hold_keeps_the_name_taken(lock, name, held, killed):
+    with ExitStack() as stack:
+        stack.enter_context((holder if killed else lambda it: it)(lock(name, ttl=0.5, min_hold=1)))
+        (first,) = held()
+    with lock(name):
+        assert (held()[0].since - first.since).total_seconds() >= 1
+
+
+def test_a_job_started_on_many_hosts_runs_once(name, backend, under, caplog):
+    def start(_):
+        return under(run_once(name, min_hold=60, backend=backend), lambda: "ran")
+
+    assert sorted(race(start, 4), key=str) == [None, None, None, "ran"]
+    with caplog.at_level("INFO", "django_locking"):
+        assert start(0) is None
+    assert any(each.startswith("Skipped") and name in each for each in caplog.messages)
+
+
+def test_run_once_does_not_hide_a_timeout_of_the_job_itself(name, backend, under):
+    def job():
+        raise LockTimeout("another lock")
+
+    with pytest.raises(LockTimeout, match="another lock"):
+        under(run_once(name, backend=backend), job)
