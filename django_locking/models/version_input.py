@@ -7,6 +7,7 @@ from typing import Any
 
 from django import forms
 from django.core.exceptions import ImproperlyConfigured, ValidationError
+from django.db import connections, router
 from django.db.models import Model
 from django.forms.formsets import DELETION_FIELD_NAME
 from django.forms.models import InlineForeignKeyField
@@ -15,6 +16,7 @@ from django.utils.translation import gettext_lazy as _
 from django_locking.db.forms import validating_form
 from django_locking.db.versions.overwrite import overwriting
 from django_locking.db.versions.scheme import scheme_of
+from django_locking.db.versions.statements import lock_versions
 
 CONFLICT = "conflict"
 _STALE = _(
@@ -53,13 +55,13 @@ class VersionInput(CarriesVersion, forms.IntegerField):
             return super().clean(value)
         form = self._bound.form
         current = getattr(form.instance, self._bound.name)
-        if form.instance._state.adding or overwriting():
+        if self.disabled or form.instance._state.adding or overwriting():
             return current
         try:
             seen = super().clean(value)
         except ValidationError:
             seen = None
-        if seen != current:
+        if seen != current or not _hold_version(form.instance, current):
             params = {"name": form.instance._meta.verbose_name}
             message = _MISSING if seen is None else _STALE
             form.add_error(None, ValidationError(message, code=CONFLICT, params=params))
@@ -67,6 +69,18 @@ class VersionInput(CarriesVersion, forms.IntegerField):
                 # A formset overlooks the errors of a form that is marked for deletion.
                 deletion.clean = lambda value: False
         return current
+
+
+def _hold_version(instance: Model, version: int) -> bool:
+    """Whether the row still has this version. In a transaction it then keeps it.
+
+    A plain admin validates and saves in one, and has no way to show a refusal of the save itself.
+    """
+    scheme, using = scheme_of(instance), router.db_for_write(type(instance), instance=instance)
+    if scheme is None or not connections[using].in_atomic_block:
+        return True
+    key = scheme.key(instance)
+    return lock_versions(scheme, using, [key]).get(key) == version
 
 
 def guards_any(model: type[Model], names: Collection[str]) -> bool:

@@ -10,7 +10,7 @@ from django.db.models import F
 
 from django_locking.forms import VersionedUpdateView
 from tests.editing.models import Product, Variant
-from tests.editing.urls import ProductAdmin
+from tests.editing.urls import PlainProductAdmin, ProductAdmin
 
 pytestmark = [
     pytest.mark.django_db(transaction=True),
@@ -107,11 +107,21 @@ def test_the_delete_confirmation_asks_again(mine, url, interpose):
     assert Variant.objects.count() == 2
 
 
-def test_the_selected_rows_are_locked_from_the_check_to_the_deletion(mine, product, interpose):
-    def try_to_lock():
-        with pytest.raises(OperationalError), transaction.atomic():
-            Product.objects.select_for_update(nowait=True).get()
+def try_to_lock():
+    with pytest.raises(OperationalError), transaction.atomic():
+        Product.objects.select_for_update(nowait=True).get()
 
+
+def test_a_plain_admin_sees_a_write_up_to_validation_and_locks_out_later_ones(mine, url, interpose):
+    url = url.replace("admin", "plain")
+    page = mine(url)
+    interpose(PlainProductAdmin, "get_form", raise_price)
+    assert "Someone else changed this product" in page.submit(name="Pot").text
+    interpose(PlainProductAdmin, "save_model", try_to_lock)
+    assert mine(url).submit(name="Pot").saved
+
+
+def test_the_selected_rows_are_locked_from_the_check_to_the_deletion(mine, product, interpose):
     interpose(ProductAdmin, "delete_queryset", try_to_lock)
     page = mine("/admin/editing/product/").submit(
         button="index", action="delete_selected", _selected_action=product.pk
