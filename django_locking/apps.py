@@ -4,9 +4,10 @@ from importlib.util import find_spec
 from django.apps import AppConfig
 from django.db import connections
 from django.db.backends.signals import connection_created
+from django.db.models.signals import post_migrate
 from django.utils.translation import gettext_lazy as _
 
-from django_locking.locks import guard
+from django_locking.locks import guard, leftovers
 
 
 class LockingConfig(AppConfig):
@@ -18,6 +19,8 @@ class LockingConfig(AppConfig):
         import_module("django_locking.checks.locks")
         import_module("django_locking.checks.versions")
         connection_created.connect(guard.install)
+        connection_created.connect(leftovers.note_connection)
+        post_migrate.connect(leftovers.flushed, sender=self)
         for connection in connections.all(initialized_only=True):
             guard.install(connection)
         if find_spec("rest_framework"):

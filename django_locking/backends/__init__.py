@@ -33,6 +33,9 @@ def get_backend(alias: str) -> Backend:
 
 
 def _create(alias: str) -> Backend:
+    # Without the app, nothing would stop the queries of a holder that has lost its lease.
+    if not any(app.split(".")[0] == "django_locking" for app in settings.INSTALLED_APPS):
+        raise ImproperlyConfigured('Add "django_locking" to INSTALLED_APPS to use named locks.')
     if alias not in _configured():
         raise ImproperlyConfigured(f"There is no back end {alias!r} in LOCKS, only {aliases()}.")
     entry = _configured()[alias]

@@ -12,11 +12,12 @@ from typing import NamedTuple
 from django_locking.backends import get_backend
 from django_locking.db.tasks import calling_task
 from django_locking.exceptions import LockBackendError, LockError, LockTimeout
-from django_locking.locks import events, guard
+from django_locking.locks import events
 from django_locking.locks.grant import Grant
 from django_locking.locks.keeper import keeper
 from django_locking.locks.lease import Lease
 from django_locking.locks.ledger import SHARED, Holder, Terms, to_key
+from django_locking.locks.leftovers import end_with_test
 from django_locking.locks.offload import offload
 from django_locking.locks.waiting import Pause, Waiter, disagreement, take
 
@@ -105,7 +106,7 @@ class Acquisition:
             lease._grants.append(grant)
             self._pending = None
             grants.add(grant)
-            guard.end_with_test(grant)
+            end_with_test(grant)
             if events.acquired.wanted():
                 waited = grant.granted - began
                 events.acquired.emit(backend.alias, name, fence=grant.fence, waited=waited)

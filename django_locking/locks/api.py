@@ -25,6 +25,11 @@ from django_locking.locks.acquisition import Acquisition, Options
 from django_locking.locks.block import Block
 from django_locking.locks.lease import Lease
 from django_locking.locks.ledger import FOREVER, SHARED
+from django_locking.locks.transaction import (
+    become_sqlite_writer,
+    check_at_commit,
+    open_transactions,
+)
 
 logger = logging.getLogger("django_locking")
 
@@ -52,7 +57,7 @@ class Lock:
         self._refuse_atomic()
         lease = self._acquire()
         for grant in lease._grants:
-            guard.check_at_commit(grant)
+            check_at_commit(grant)
         return lease
 
     async def aacquire(self) -> Lease:
@@ -91,12 +96,12 @@ class Lock:
                 "This would block the event loop. In async code, use `async with lock(...)` or "
                 "`await lock(...).aacquire()`."
             )
-        open_transactions = guard.open_transactions()
-        for transaction in open_transactions:
-            guard.become_sqlite_writer(transaction, self.names[0])
+        transactions = open_transactions()
+        for transaction in transactions:
+            become_sqlite_writer(transaction, self.names[0])
         lease = Acquisition(self.names, self._options).run()
         try:
-            for transaction in open_transactions:
+            for transaction in transactions:
                 for grant in lease._grants:
                     transaction.keep(grant)
         except BaseException:

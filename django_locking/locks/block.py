@@ -9,6 +9,7 @@ from typing import Any
 from asgiref.sync import ThreadSensitiveContext, sync_to_async
 from django.db import OperationalError, connections, transaction
 
+from django_locking.db.conflicts import is_sqlite_busy
 from django_locking.db.isolation import SQLITE_ADVICE
 from django_locking.exceptions import LockError
 from django_locking.locks import fencing, guard
@@ -16,6 +17,7 @@ from django_locking.locks.acquisition import Acquisition
 from django_locking.locks.grant import Grant
 from django_locking.locks.lease import Lease
 from django_locking.locks.offload import offload, to_the_end
+from django_locking.locks.transaction import Transaction
 
 
 class Block:
@@ -107,10 +109,10 @@ class Block:
             try:
                 fencing.raise_fences(connection, grants)
             except OperationalError as error:
-                if connection.vendor == "sqlite" and "is locked" in str(error):
+                if is_sqlite_busy(error):
                     error.add_note(SQLITE_ADVICE)
                 raise
-        if current := guard.Transaction.of(connection):
+        if current := Transaction.of(connection):
             for grant in grants:
                 current.depend_on(grant)
                 current.fenced.add(grant)

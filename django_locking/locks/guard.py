@@ -1,25 +1,16 @@
-"""Ties leases to the caller's queries and transactions.
+"""A query inside a block needs a good lease, and ties its transaction to that lease."""
 
-A query inside a block needs a good lease. A transaction that ran under a lease keeps the lock to
-its end, and commits only while the lease is good.
-"""
-
-import threading
-import time
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
-from functools import partial
 from typing import Any, Protocol
 
-from django.db import OperationalError, connections
-from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db import OperationalError
 
 from django_locking.db import transactions
-from django_locking.db.isolation import SQLITE_ADVICE, execute_unseen, reads_from_snapshot
-from django_locking.exceptions import LockError, LockTimeout
-from django_locking.locks import events, fencing
+from django_locking.db.conflicts import is_sqlite_busy
+from django_locking.db.isolation import SQLITE_ADVICE, reads_from_snapshot
 from django_locking.locks.grant import Grant
-from django_locking.locks.keeper import keeper
+from django_locking.locks.transaction import FirstQuery, Transaction
 
 
 class Guarded(Protocol):
@@ -38,77 +29,6 @@ def open_blocks() -> Iterator[Any]:
     while block is not None:
         yield block
         block = block.outer
-
-
-class Transaction(transactions.Observer):
-    """The grants that one transaction keeps."""
-
-    def __init__(self, connection: BaseDatabaseWrapper, savepoint: str | None) -> None:
-        self.connection, self.savepoint = connection, savepoint
-        self.kept: set[Grant] = set()
-        # From where in the transaction each matters, until a rollback undoes that work.
-        self.checked: dict[Grant, int] = {}
-        self.fenced: set[Grant] = set()
-
-    @classmethod
-    def of(cls, connection: BaseDatabaseWrapper) -> "Transaction | None":
-        """None inside a TestCase's own transaction, which does not count."""
-        observers = transactions.observers(connection)
-        if cls not in observers:
-            savepoint = transactions.outermost_savepoint(connection)
-            if savepoint is None and transactions.depth_of_test_case(connection):
-                return None
-            observers[cls] = cls(connection, savepoint)
-        found: Transaction = observers[cls]
-        return found
-
-    def keep(self, grant: Grant) -> None:
-        if grant in self.kept:
-            return
-        first_query = transactions.observers(self.connection).get(FirstQuery)
-        if first_query and first_query.at < grant.granted and self.connection.vendor != "sqlite":
-            raise LockError(
-                f"Lock {grant.name!r} was taken inside a REPEATABLE READ transaction that had "
-                "already run a query, so it would not see what the last holder wrote. Take the "
-                "lock (all of them, as a list) before the first query, or use READ COMMITTED.",
-                name=grant.name,
-            )
-        if keeper().share(grant, self):
-            self.kept.add(grant)
-
-    def depend_on(self, grant: Grant) -> None:
-        if grant not in self.checked:
-            self.keep(grant)
-            self.checked[grant] = transactions.position(self.connection)
-
-    def committing(self, savepoint: str | None) -> None:
-        if savepoint == self.savepoint:
-            grants = [grant for grant in list(self.checked) if not grant.inherited]
-            for grant in grants:
-                grant.verify()
-            # Last, because it locks rows that a successor needs.
-            fencing.check_fences(self.connection, self.fenced.intersection(grants))
-
-    def finished(self, savepoint: str | None, committed: bool) -> None:
-        if savepoint in (None, self.savepoint):
-            transactions.observers(self.connection).pop(Transaction, None)
-            for grant in list(self.kept):
-                if not grant.inherited and keeper().leave(grant, self) and events.released.wanted():
-                    transactions.once_usable(
-                        self.connection, partial(grant.report, events.released)
-                    )
-        elif not committed:
-            for grant, mark in list(self.checked.items()):
-                if transactions.undoes(savepoint, mark):
-                    del self.checked[grant]
-                    self.fenced.discard(grant)
-
-
-class FirstQuery(transactions.Observer):
-    """When a transaction fixed its view of the data. Noted only where that view can go stale."""
-
-    def __init__(self) -> None:
-        self.at = time.monotonic()
 
 
 def _guard_query(
@@ -131,7 +51,7 @@ def _guard_query(
     try:
         return execute(sql, params, many, context)
     except OperationalError as error:
-        if grants and connection.vendor == "sqlite" and "is locked" in str(error):
+        if grants and is_sqlite_busy(error):
             error.add_note(SQLITE_ADVICE)
         raise
 
@@ -150,75 +70,3 @@ def install(connection: Any, **kwargs: Any) -> None:
     if _guard_query not in connection.execute_wrappers:
         # First in the list, because execute_wrapper() pops the last when its block ends.
         connection.execute_wrappers.insert(0, _guard_query)
-    if threading.current_thread() is threading.main_thread():
-        _main_connections[:] = connections.all(initialized_only=True)
-
-
-def open_transactions() -> list[Transaction]:
-    return [
-        transaction
-        for connection in connections.all(initialized_only=True)
-        if connection.in_atomic_block
-        and not connection.closed_in_transaction
-        and (transaction := Transaction.of(connection))
-    ]
-
-
-def join_open_transactions(grants: list[Grant]) -> None:
-    for transaction in open_transactions():
-        for grant in grants:
-            if not grant.inherited and keeper().share(grant, transaction):
-                transaction.kept.add(grant)
-
-
-def check_at_commit(grant: Grant) -> None:
-    for user in list(grant.users):
-        if isinstance(user, Transaction):
-            user.depend_on(grant)
-
-
-def become_sqlite_writer(transaction: Transaction, name: str) -> None:
-    """A reader that waited for the lock would keep its holder from committing, so fail early."""
-    connection = transaction.connection
-    if connection.vendor == "sqlite" and FirstQuery in transactions.observers(connection):
-        try:
-            execute_unseen(connection, "DELETE FROM source_lock_fence WHERE 0")
-        except OperationalError as error:
-            if "is locked" in str(error):
-                raise LockTimeout(
-                    f"Lock {name!r} can't be taken while another connection writes. "
-                    + SQLITE_ADVICE,
-                    name=name,
-                ) from error
-            if "no such table" not in str(error) and "readonly" not in str(error):
-                raise
-
-
-# Tests run in the main thread, also those whose locks are taken in other threads or tasks.
-_main_connections: list[BaseDatabaseWrapper] = []
-
-
-class TestRun(transactions.Observer):
-    """Frees what a TestCase leaves behind, since its rollback does not reach the store."""
-
-    def __init__(self, connection: BaseDatabaseWrapper) -> None:
-        self.connection = connection
-        self.depths: dict[Grant, int] = {}
-
-    def finished(self, savepoint: str | None, committed: bool) -> None:
-        depth = transactions.depth_of_test_case(self.connection)
-        for grant, taken_at in list(self.depths.items()):
-            if taken_at > depth:
-                del self.depths[grant]
-                resting, grant.min_hold = grant.ended and grant.min_hold, 0
-                if resting:
-                    grant.free()
-                keeper().end(grant)
-
-
-def end_with_test(grant: Grant) -> None:
-    for connection in _main_connections:
-        if connection.in_atomic_block and (depth := transactions.depth_of_test_case(connection)):
-            run = transactions.observers(connection).setdefault(TestRun, TestRun(connection))
-            run.depths[grant] = depth
-            return

@@ -2,7 +2,7 @@
 
 from django.utils.asyncio import async_unsafe
 
-from django_locking.locks import events, guard
+from django_locking.locks import events, transaction
 from django_locking.locks.grant import Grant
 from django_locking.locks.keeper import keeper
 from django_locking.locks.offload import offload
@@ -46,7 +46,7 @@ class Lease:
     def release(self) -> None:
         """Free the lock, or raise LockLost if it was lost. A transaction keeps it to its end."""
         if not self._released:
-            guard.join_open_transactions(self._grants)
+            transaction.join_open_transactions(self._grants)
             self._end(succeeded=True)
 
     async def arelease(self) -> None:
@@ -63,7 +63,7 @@ class Lease:
         for grant in reversed(self._grants):
             try:
                 if succeeded and len(grant.users) > 1:
-                    guard.check_at_commit(grant)
+                    transaction.check_at_commit(grant)
                 if leave(grant, self) and events.released.wanted():
                     grant.report(events.released)
             except BaseException as error:  # The other names must be freed all the same.

@@ -63,11 +63,14 @@ class Waiter:
             floor = oldest if grant.terms.limit == SHARED else claim.fence
             started = ledger.asked - max(ledger.now - claim.since, 0) / 1e6
             _begin(grant, started, claim.fence, floor, claim.terms.place)
-            return self._leave_queue()
+            self._leave_queue()
+            return None
         if ledger.admits(grant.terms.limit):
             if not take(grant, self._text, turn=True):
                 return Pause(grant.token, 0, 0)
-            return None if grant.terms.limit == 1 else self._leave_queue()
+            if grant.terms.limit != 1:
+                self._leave_queue()
+            return None
         if error := self._refusal(ledger):
             self._leave_queue()
             raise error

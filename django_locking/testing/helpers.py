@@ -1,6 +1,7 @@
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 from unittest import mock
 
@@ -40,7 +41,8 @@ def held_elsewhere(
         with mock.patch.object(Waiter, "out_of_time", impatient):
             yield
     finally:
-        _in_thread(lambda: [lease._end(succeeded=False) for lease in leases])
+        for lease in leases:
+            _in_thread(partial(lease._end, succeeded=False))
 
 
 def lose_lease(lease: Lease) -> None:

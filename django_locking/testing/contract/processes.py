@@ -33,6 +33,8 @@ class Child:
         try:
             outcome = function(*args), None
         except BaseException as error:
+            if not isinstance(error, Exception):  # pytest's own failures can't be pickled.
+                error = AssertionError(repr(error))
             error.add_note(traceback.format_exc())
             outcome = None, error
         connections.close_all()

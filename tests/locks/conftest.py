@@ -1,0 +1,1 @@
+from django_locking.testing.contract.conftest import *  # noqa: F403

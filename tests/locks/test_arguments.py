@@ -1,0 +1,69 @@
+import inspect
+from datetime import timedelta
+
+import pytest
+from django.core.exceptions import ImproperlyConfigured
+
+from django_locking import force_release, lock, run_once, semaphore
+
+pytestmark = pytest.mark.once
+
+
+@pytest.mark.parametrize("option", ["wait", "ttl", "max_hold", "min_hold"])
+@pytest.mark.parametrize(
+    "value", [-1, float("nan"), float("inf"), True, "5", timedelta(seconds=-1)], ids=repr
+)
+def test_a_bad_duration_is_refused_at_once(option, value):
+    with pytest.raises((TypeError, ValueError), match=option):
+        lock("a", **{option: value})
+
+
+@pytest.mark.parametrize(
+    "describe, cause",
+    [
+        (lambda: lock("a", ttl=0), "ttl must be more than zero"),
+        (lambda: lock("a", max_hold=0), "max_hold must be more than zero"),
+        (lambda: lock("a", min_hold=2, max_hold=1), "longer than max_hold"),
+        (lambda: lock(""), "1 to 1000 characters, not 0"),
+        (lambda: lock("a" * 1001), "not 1001"),
+        (lambda: lock([]), "at least one name"),
+        (lambda: lock(7), "must be a str"),
+        (lambda: lock(b"a"), "must be a str"),
+        (lambda: lock(["a", 7]), "must be a str"),
+        (lambda: lock(print), "Give the decorator a name"),
+        (lambda: lock("a", atomic="nowhere"), "not an alias"),
+        (lambda: lock("a", atomic=1), "atomic must be"),
+        (lambda: lock("a", atomic=True).acquire(), "needs a block"),
+        (lambda: lock("{typo}")(lambda order: None), r"uses \{typo\}.*\['order'\]"),
+        (lambda: run_once("{}")(lambda order: None), r"uses \{\}"),
+        (lambda: lock("a")(lambda: (yield)), "generator"),
+        (lambda: semaphore("a", 0), "at least 1"),
+        (lambda: semaphore("a", True), "must be an integer"),
+        (lambda: force_release("a", "7"), "fence must be"),
+    ],
+)
+def test_a_bad_argument_names_its_cause(describe, cause):
+    with pytest.raises((TypeError, ValueError), match=cause):
+        describe()
+
+
+def test_an_unknown_backend_lists_the_known_ones():
+    with pytest.raises(ImproperlyConfigured, match=r"no back end 'fast'.*'default'"):
+        lock("a", backend="fast").acquire()
+
+
+@pytest.mark.django_db
+def test_a_coroutine_hidden_behind_a_wrapper_does_not_run_without_the_lock():
+    async def job():
+        pytest.fail("the body ran")
+
+    with pytest.raises(TypeError, match="returned a coroutine"):
+        lock("a")(lambda: job())()
+
+
+def test_a_decorated_function_keeps_its_signature_and_kind():
+    async def job(order: int, *, late: bool = False): ...
+
+    for decorated in lock("{order}")(job), run_once("{order}")(job):
+        assert inspect.signature(decorated) == inspect.signature(job)
+        assert inspect.iscoroutinefunction(decorated)

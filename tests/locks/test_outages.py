@@ -1,0 +1,213 @@
+"""Stores that are down, hanging, restarted or cut off, each a server of the test's own."""
+
+import select
+import socket
+import threading
+import time
+from contextlib import contextmanager, suppress
+
+import pytest
+from django.apps import apps
+from django.db import connections
+
+from django_locking import LockBackendError, LockLost, held_locks, lock
+from django_locking.testing.contract.processes import Child
+from django_locking.testing.contract.support import until
+from testproject.environment import database, redis_cache
+from tools.servers import HOST, MariaDB, PostgreSQL, Redis
+
+pytestmark = pytest.mark.standalone
+
+
+class Proxy:
+    """Forwards a port; after `drop_replies = n`, cuts the connection in place of n replies."""
+
+    def __init__(self, port):
+        self.drop_replies, self.trigger = 0, b""
+        self.flowing = threading.Lock()  # Hold it, and the store hangs.
+        self.listener = socket.create_server((HOST, 0))
+        self.port = self.listener.getsockname()[1]
+        threading.Thread(target=self._accept, args=(port,), daemon=True).start()
+
+    def _accept(self, port):
+        while True:
+            client, _ = self.listener.accept()
+            threading.Thread(target=self._forward, args=(client, port), daemon=True).start()
+
+    def _forward(self, client, port):
+        with suppress(OSError), client, socket.create_connection((HOST, port)) as server:
+            doomed = False
+            while data := (source := select.select([client, server], [], [])[0][0]).recv(65536):
+                with self.flowing:
+                    pass
+                if source is client:
+                    doomed = self.drop_replies and self.trigger in data
+                    server.sendall(data)
+                elif doomed:
+                    self.drop_replies -= 1
+                    return
+                else:
+                    client.sendall(data)
+
+
+@pytest.fixture(scope="module", params=[MariaDB, PostgreSQL, Redis])
+def server(request):
+    if not request.param.installed():
+        pytest.skip(f"needs {request.param.package}")
+    with request.param() as server:
+        if not isinstance(server, Redis):
+            server.create_database("locks")
+        yield server
+
+
+@pytest.fixture
+def run(server, settings, django_db_blocker):
+    """Runs `scenario(proxy)` in a process whose locks are on the server."""
+
+    def prepare(scenario):
+        proxy = Proxy(server.port)
+        if isinstance(server, Redis):
+            cache = redis_cache(f"redis://{HOST}:{proxy.port}/1")
+            settings.CACHES = {
+                **settings.CACHES,
+                "locks": {**cache, "OPTIONS": {"IGNORE_EXCEPTIONS": True}},
+            }
+            path, options = "redis.RedisBackend", {}
+        else:
+            entry = {**database(server.url("locks")), "PORT": proxy.port}
+            connections.settings["store"] = {**connections.settings["default"], **entry}
+            if not connections["store"].introspection.table_names():
+                with connections["store"].schema_editor() as editor:
+                    for model in apps.get_app_config("django_locking").get_models():
+                        editor.create_model(model)
+            connections["store"].close()
+            path, options = "database.DatabaseBackend", {"DATABASE": "store"}
+        settings.LOCKS = {
+            "default": {
+                "BACKEND": f"django_locking.backends.{path}",
+                "OPTIONS": {**options, "TIMEOUT": 1},
+            }
+        }
+        lock("warm up").acquire().release()
+        scenario(proxy)
+
+    def in_child(scenario):
+        with django_db_blocker.unblock(), Child(prepare, scenario) as child:
+            child.result()
+
+    return in_child
+
+
+@contextmanager
+def unreachable(proxy):
+    forward, proxy._forward = proxy._forward, lambda client, port: client.close()
+    proxy.drop_replies, proxy.trigger = 100, b""
+    try:
+        yield
+    finally:
+        proxy._forward, proxy.drop_replies = forward, 0
+
+
+def test_a_store_that_is_down_is_an_error_and_the_body_does_not_run(run):
+    def scenario(proxy):
+        with unreachable(proxy), pytest.raises(LockBackendError, match="reachable"), lock("down"):
+            pytest.fail("the body ran")
+        lock("down").acquire().release()
+
+    run(scenario)
+
+
+def test_a_hanging_store_is_an_error_in_time_and_the_holder_counts_its_lease_lost(run):
+    def scenario(proxy):
+        lease = lock("hanging", ttl=1).acquire()
+        with proxy.flowing:
+            for _ in "on an open connection", "while connecting":
+                with pytest.raises(LockBackendError):
+                    lock("never granted", ttl=None).acquire()
+            assert lease.lost
+        with pytest.raises(LockLost, match="could not be renewed"):
+            lease.release()
+        until(lambda: not held_locks())
+
+    run(scenario)
+
+
+@pytest.mark.parametrize("replies", [1, 3])
+def test_a_dropped_reply_to_an_acquire_leaves_no_orphan_and_no_second_grant(run, replies):
+    def scenario(proxy):
+        proxy.drop_replies, proxy.trigger = replies, b"dropped"
+        if replies == 1:
+            with lock("dropped", wait=0, ttl=None) as lease:
+                assert [each.fence for each in held_locks()] == [lease.fence]
+        else:
+            with pytest.raises(LockBackendError):
+                lock("dropped", ttl=None).acquire()
+        assert proxy.drop_replies == 0
+        until(lambda: not held_locks())
+
+    run(scenario)
+
+
+def test_failed_renewals_and_releases_are_tried_again(run):
+    def scenario(proxy):
+        with lock("renewed", ttl=2):
+            with unreachable(proxy):
+                until(lambda: proxy.drop_replies < 100)
+                time.sleep(0.3)
+            time.sleep(2)
+        lease = lock("released", ttl=None).acquire()
+        with unreachable(proxy):
+            with pytest.raises(LockBackendError):
+                held_locks()  # Uses up the open connection, so that the release never arrives.
+            lease.release()
+        until(lambda: not held_locks())
+
+    run(scenario)
+
+
+def test_killed_connections_free_nothing(server, run):
+    def scenario(proxy):
+        with lock("kept") as lease:
+            server.kill_connections()
+            assert [each.fence for each in held_locks()] == [lease.fence]
+
+    run(scenario)
+
+
+@pytest.mark.parametrize("server", [Redis], indirect=True)
+def test_after_a_wipe_the_holder_is_told_and_fences_still_rise(server, run):
+    def scenario(proxy):
+        with pytest.raises(LockLost, match="store lost it"), lock("wiped") as old:
+            server.call("FLUSHALL")
+            server.call("SCRIPT", "FLUSH")
+        with lock("wiped", wait=0) as new:
+            assert new.fence > old.fence
+
+    run(scenario)
+
+
+@pytest.mark.parametrize("server", [Redis], indirect=True)
+def test_a_wait_may_be_longer_than_the_sockets_timeout(run):
+    def scenario(proxy):
+        with lock("slow", min_hold=7):
+            began = time.monotonic()
+        with lock("slow", wait=20):
+            assert time.monotonic() - began > 6
+
+    run(scenario)
+
+
+@pytest.mark.parametrize("server", [Redis], indirect=True)
+def test_a_full_server_grants_nothing_but_still_frees(server, run):
+    def scenario(proxy):
+        lease = lock("full").acquire()
+        server.call("CONFIG", "SET", "maxmemory", "1")
+        try:
+            with pytest.raises(LockBackendError, match="maxmemory"):
+                lock("another").acquire()
+            lease.release()
+            assert held_locks() == []
+        finally:
+            server.call("CONFIG", "SET", "maxmemory", "0")
+
+    run(scenario)
