@@ -3,7 +3,7 @@ PYTHON ?= python3
 TEST = exec $(PYTHON) -m tools.test $(if $(DJANGO),--django=$(DJANGO)) $(if $(JOBS),--jobs=$(JOBS))
 LAUNCH = exec $(PYTHON) -m tools.launch
 
-.PHONY: test lint demo serve torture clean
+.PHONY: test lint demo serve torture bench clean
 
 test:
 	@$(TEST) $(if $(STORE),--store=$(STORE)) $(if $(ARGS),-- $(ARGS))
@@ -19,6 +19,9 @@ serve:
 
 torture:
 	@$(LAUNCH) torture -m torture $(ARGS)
+
+bench:
+	@exec $(PYTHON) -m benchmarks.launch $(ARGS)
 
 clean:
 	rm -rf .venvs build dist site

@@ -1,0 +1,1 @@
+"""`make bench`: this library beside its peers. See docs/performance.md."""
