@@ -6,7 +6,7 @@ import random
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial, wraps
@@ -20,6 +20,8 @@ from django.db.models.signals import pre_save
 from django_locking.db import conflicts
 from django_locking.db.locking_reads import for_update
 from django_locking.db.row_locks import begin_locked
+from django_locking.db.versions.attempts import repeated_attempt
+from django_locking.db.versions.journal import Work, record_write
 from django_locking.exceptions import LockTimeout, StaleObjectError, UnexpectedValueError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -96,6 +98,8 @@ def _remember_save(sender: Any, instance: Model, using: str, **kwargs: Any) -> N
     for call in _running.get():
         if not instance._state.adding and len(call.saved) < _MOST_REMEMBERED:
             call.saved[sender, instance.pk] = using
+        if using != call.connection.alias:
+            call.elsewhere.add((record_write(connections[using], sender), using))
 
 
 class _Attempts:
@@ -106,6 +110,8 @@ class _Attempts:
         self.connection = connections[options.using or DEFAULT_DB_ALIAS]
         self.contested: list[tuple[type[Model], Any]] = []
         self.saved: dict[tuple[type[Model], Any], str] = {}
+        # Saves outside the transaction. None in place of the work: it was committed at once.
+        self.elsewhere: set[tuple[Work | None, str]] = set()
         self.wait: float | None = None
         self.made = self.futile = 0
         self.committed = False
@@ -121,10 +127,14 @@ class _Attempts:
                     entered = True
                     if outermost:
                         self.connection.on_commit(self._note_commit)
-                    return _finished(function())
+                    with repeated_attempt() if self.made > 1 else nullcontext():
+                        return _finished(function())
             except Exception as error:
                 # An error of an on_commit() callback comes after the work has landed.
                 if self.committed or not self._may_retry(error, outermost, entered):
+                    raise
+                if alias := self._written_elsewhere():
+                    error.add_note(_not_covered(alias))
                     raise
                 if self._exhausted():
                     error.add_note(self._last_words(error))
@@ -178,10 +188,7 @@ class _Attempts:
         row = error.model, error.pk
         alias = self.saved.get(row) or self.options.using or router.db_for_write(error.model)
         if alias != self.connection.alias:
-            error.add_note(
-                f"Not retried: the transaction did not cover the database {alias!r}, so writes "
-                f"there would be repeated. Use @retry_on_conflict(using={alias!r})."
-            )
+            error.add_note(_not_covered(alias))
             return False
         self.futile += row in self.contested
         # The rows saved before it are locked before it: any other order could deadlock with
@@ -189,6 +196,13 @@ class _Attempts:
         saved = [other for other, using in self.saved.items() if using == alias]
         self.contested = list(dict.fromkeys([*saved, row, *self.contested]))
         return True
+
+    def _written_elsewhere(self) -> str | None:
+        """A database that has kept a save of the failed attempt."""
+        for work, alias in self.elsewhere:
+            if work is None or work.current().committed is not False:
+                return alias
+        return None
 
     def _exhausted(self) -> bool:
         if self.options.attempts is not None:
@@ -203,6 +217,14 @@ class _Attempts:
                 "function, from the write database, and save only one copy of it."
             )
         return words
+
+
+def _not_covered(alias: str) -> str:
+    return (
+        f"Not retried: the transaction did not cover the database {alias!r}, so writes there "
+        f"would be repeated. Use @retry_on_conflict(using={alias!r}), or make those writes in "
+        f"transaction.on_commit() or under @transaction.atomic(using={alias!r})."
+    )
 
 
 def _finished(result: Any) -> Any:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
-from django.db import NotSupportedError, connections, router
+from django.db import NotSupportedError, connections
 from django.db.models import Model, QuerySet
 from django.db.models.query import ModelIterable
 
@@ -11,7 +11,8 @@ M = TypeVar("M", bound=Model)
 
 
 def write_alias(queryset: Any) -> str:
-    return queryset._db or router.db_for_write(queryset.model, **queryset._hints)
+    queryset._for_write = True
+    return queryset.db  # type: ignore[no-any-return]
 
 
 def require_lockable(queryset: Any) -> None:

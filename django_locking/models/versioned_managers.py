@@ -1,10 +1,13 @@
 """Gives any manager of a versioned model the versioned queryset, keeping what is its own."""
 
+import inspect
 from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any
 
 from django.db import router, transaction
+from django.db.models import QuerySet
+from django.db.models.manager import BaseManager
 
 from django_locking.db.versions.batches import Batch
 from django_locking.db.versions.scheme import scheme_of
@@ -16,12 +19,45 @@ def cover_manager(manager: Any) -> Any:
     return manager
 
 
+class _CoveredSource(BaseManager[Any]):
+    """Comes after the user's classes, where their super().get_queryset() ends."""
+
+    def get_queryset(self) -> Any:
+        return _cover_queryset(super().get_queryset())
+
+
+def _is_hand_written(member: Any) -> bool:
+    return (
+        inspect.isfunction(member)
+        and member.__globals__.get("__name__") != BaseManager.__module__
+        and not inspect.iscoroutinefunction(member)
+    )
+
+
+def _covering_result(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Any method of a manager may return a queryset that it made itself."""
+
+    @wraps(method)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return _cover_queryset(method(*args, **kwargs))
+
+    return wrapper
+
+
+def _cover_queryset(result: Any) -> Any:
+    kind: Any = type(result)
+    is_bare = issubclass(kind, QuerySet) and not issubclass(kind, VersionedQuerySet)
+    if is_bare and result.model and scheme_of(result.model):
+        result.__class__ = _queryset_class(result.__class__)
+    return result
+
+
 @cache
 def _manager_class(original: Any) -> Any:
     if "covers" in vars(original):
         return original
 
-    class Covered(original):  # type: ignore[misc]
+    class Covered(original, _CoveredSource):  # type: ignore[misc]
         def __init_subclass__(cls, **kwargs: Any) -> None:
             # Django derives the manager of a reverse relation from the model's default manager.
             super().__init_subclass__(**kwargs)
@@ -29,18 +65,15 @@ def _manager_class(original: Any) -> Any:
                 cls.add = _keep_current(cls.add, many=False)
                 cls.set = _keep_current(cls.set, many=True)
 
-        def get_queryset(self, *args: Any, **kwargs: Any) -> Any:
-            queryset = super().get_queryset(*args, **kwargs)
-            if not isinstance(queryset, VersionedQuerySet):
-                queryset.__class__ = _queryset_class(queryset.__class__)
-            return queryset
-
         def __eq__(self, other: object) -> bool:
             # makemigrations compares it with the manager that a migration file names.
             return isinstance(other, original) and bool(original.__eq__(other, self))
 
         __hash__ = original.__hash__
 
+    for name, method in inspect.getmembers_static(original, _is_hand_written):
+        if not name.startswith("__"):
+            setattr(Covered, name, _covering_result(method))
     # Migrations know a manager by its name, and django-stubs by the name of its base as well.
     base = _named_like(original.__bases__[0], Covered)
     return _named_like(original, type("Covered", (base,), {"covers": original}))

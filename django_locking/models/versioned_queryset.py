@@ -9,11 +9,12 @@ from django.db import connections, transaction
 from django.db.models import BigIntegerField, Expression, Model
 from django.db.models.functions import Greatest
 
+from django_locking.db.locking_reads import write_alias
 from django_locking.db.versions import copies
 from django_locking.db.versions.batches import Batch, has_no_key
 from django_locking.db.versions.instances import stale_error
 from django_locking.db.versions.journal import record_write
-from django_locking.db.versions.querysets import always_load, forget_results, write_alias
+from django_locking.db.versions.querysets import always_load, forget_results
 from django_locking.db.versions.scheme import Scheme, scheme_of
 from django_locking.db.versions.statements import for_update
 from django_locking.db.versions.upserts import RaisingUpserts

@@ -1,4 +1,5 @@
 import asyncio
+import pickle
 import threading
 import time
 from contextlib import ExitStack
@@ -98,6 +99,73 @@ def test_a_retry_holds_the_lost_row_and_those_saved_before_it(django_assert_max_
     assert locked == [(False, False), (True, True)]
     reads = [query["sql"] for query in queries if query["sql"].startswith("SELECT")]
     assert "rowlocks_wallet" in reads[0]
+
+
+@pytest.mark.parametrize(
+    "write",
+    [Order.save, lambda order: Order.objects.bulk_update([order], ["count"])],
+    ids=["save", "bulk_update"],
+)
+@pytest.mark.parametrize("saved_before_the_conflict", [True, False])
+def test_a_change_to_a_copy_from_outside_never_counts_twice(write, saved_before_the_conflict):
+    stale, outside, runs = stale_copy(), Order.objects.create(), []
+
+    @retry_on_conflict
+    def function():
+        runs.append(1)
+        outside.count += 1
+        if saved_before_the_conflict:
+            write(outside)
+        if len(runs) == 1:
+            stale.save()
+        write(outside)
+
+    with pytest.raises(StaleObjectError, match="count twice"):
+        function()
+    assert Order.objects.get(pk=outside.pk).count == 0
+
+
+def test_a_retry_saves_what_it_refreshed_made_or_unpickled_and_may_delete_or_test_any_copy():
+    stale, runs = stale_copy(), []
+    refreshed, tested, deleted, after_commit = (Order.objects.create() for _ in range(4))
+    cached = pickle.dumps(Order.objects.create())
+
+    @retry_on_conflict
+    def function():
+        runs.append(1)
+        refreshed.refresh_from_db()
+        for order in (refreshed, Order.objects.create(), pickle.loads(cached)):
+            add_one(order)
+        tested.compare_and_set("count", expected=0, to=1)
+        if len(runs) == 1:
+            stale.save()
+        deleted.delete()
+        transaction.on_commit(lambda: add_one(after_commit))
+
+    function()
+    tested.save()
+    assert sorted(Order.objects.values_list("count", flat=True)) == [1, 1, 1, 1, 1, 10]
+
+
+@pytest.mark.parametrize("covered", ["no", "from_outside", "from_inside"])
+def test_a_save_on_another_database_is_never_repeated(covered):
+    stale, runs = stale_copy(), []
+    Order.objects.using("other").create()
+
+    def function():
+        runs.append(1)
+        add_one(Order.objects.using("other").get())
+        add_one(stale if len(runs) == 1 else Order.objects.get())
+
+    if covered == "from_inside":
+        retry_on_conflict(transaction.atomic("other")(function))()
+    else:
+        with (
+            transaction.atomic("other") if covered == "from_outside" else ExitStack(),
+            pytest.raises(StaleObjectError, match="did not cover the database 'other'"),
+        ):
+            retry_on_conflict(function)()
+    assert Order.objects.using("other").get().count == 1
 
 
 def crosswise(rows, outer):

@@ -1,3 +1,4 @@
+import datetime
 import uuid
 
 from django.contrib.auth.models import AbstractBaseUser, BaseUserManager
@@ -69,6 +70,14 @@ class Code(VersionedModel, Balance):
     code = models.CharField(primary_key=True, max_length=9, default="")
 
 
+def opening_day():
+    return datetime.date(2030, 1, 1)
+
+
+class Daily(VersionedModel, Balance):
+    day = models.DateField(primary_key=True, default=opening_day)
+
+
 class SoftDelete(models.Model):
     deleted = models.BooleanField(default=False)
 
@@ -89,6 +98,14 @@ class OwnSave(VersionedModel, SoftDelete, Balance):
         super().save(**kwargs)
 
 
+class OwnFromDb(VersionedModel, Balance):
+    @classmethod
+    def from_db(cls, db, field_names, values, **kwargs):
+        instance = cls(**dict(zip(field_names, values, strict=True)))
+        instance._state.adding, instance._state.db = False, db
+        return instance
+
+
 class PositiveQuerySet(models.QuerySet):
     def positive(self):
         return self.filter(balance__gt=0)
@@ -101,9 +118,24 @@ class HandWrittenManager(models.Manager):
         return PositiveQuerySet(self.model, using=self._db)
 
 
+class HidingManager(models.Manager):
+    def get_queryset(self):
+        return super().get_queryset().filter(balance__gt=0)
+
+    def with_hidden(self):
+        return super().get_queryset()
+
+    def from_scratch(self):
+        return PositiveQuerySet(self.model, using=self._db)
+
+    def reset_all(self):
+        return super().get_queryset().update(balance=0)
+
+
 class OwnManager(VersionedModel, Balance):
     objects = HandWrittenManager()
     generated = PositiveQuerySet.as_manager()
+    hiding = HidingManager()
     plain = models.Manager()  # noqa: DJ012
 
     class Meta:
@@ -153,6 +185,16 @@ class Leaflet(VersionedModel):
     by_own_handler = shelf(row_by_row, "+")
 
 
+class Extended(VersionedModel, Balance):
+    unversioned_fields = ["views"]
+
+
+# As libraries for translations and trees do.
+Extended.add_to_class("title", models.CharField(max_length=20, default=""))
+Extended.add_to_class("views", models.IntegerField(default=0))
+Extended.add_to_class("shelf", shelf(models.SET_DEFAULT, "+"))
+
+
 class Chapter(VersionedModel):
     book = models.ForeignKey(Book, models.CASCADE)
 
@@ -177,6 +219,28 @@ class Counting(models.IntegerField):
         if not add:
             instance.saves += 1
         return instance.saves
+
+
+class Tally:
+    """Changes in place and has no __eq__."""
+
+    def __init__(self, count=0):
+        self.count = count
+
+
+class TallyField(models.Field):
+    def get_internal_type(self):
+        return "IntegerField"
+
+    def get_prep_value(self, value):
+        return value.count
+
+    def from_db_value(self, value, expression, connection):
+        return Tally(value)
+
+
+class Poll(VersionedModel):
+    tally = TallyField(default=Tally)
 
 
 class Sample(VersionedModel):

@@ -185,6 +185,8 @@ def test_the_manuals_examples_run():
             models.QuerySet.bulk_create,
             "objs batch_size ignore_conflicts update_conflicts update_fields unique_fields",
         ),
+        (models.options.Options.add_field, "field private"),
+        (models.options.Options._expire_cache, "forward reverse"),
         (Collector.can_fast_delete, "objs from_field"),
         (Collector.add_field_update, "field value objs"),
     ],

@@ -8,9 +8,10 @@ from django.db import connections, transaction
 from django.db.models import Model
 
 from django_locking.db.versions import copies
+from django_locking.db.versions.attempts import is_left_over
 from django_locking.db.versions.instances import stale_error
 from django_locking.db.versions.overwrite import overwriting
-from django_locking.db.versions.scheme import Scheme
+from django_locking.db.versions.scheme import Scheme, scheme_of
 from django_locking.db.versions.statements import lock_versions
 
 
@@ -36,7 +37,8 @@ class Batch:
         unclaimed = dict(self.versions)
         for obj, key, seen in self.copies:
             # Of two copies of one row, the second is stale once the first has written.
-            if (seen is None or unclaimed.pop(key, None) != seen) and not overwriting():
+            stale = seen is None or unclaimed.pop(key, None) != seen or is_left_over(obj)
+            if stale and not overwriting():
                 self.refused.append(obj)
 
     def is_gone(self, obj: Model) -> bool:
@@ -53,7 +55,9 @@ class Batch:
             # Of two copies that overwrote one row, neither knows whose values are there.
             if after.get(key) == before.get(key) or (fields and self.keys[key] > 1):
                 continue
-            if seen == before[key] or (overwriting() and scheme.is_whole(obj, fields)):
+            # A child in its parent's queryset holds more fields than the parent has.
+            own = scheme_of(obj) or scheme
+            if seen == before[key] or (overwriting() and own.is_whole(obj, fields)):
                 copies.note_write(obj, scheme, connection, after[key])
 
     def upsert(self, fields: Collection[str], write: Callable[[], object]) -> None:

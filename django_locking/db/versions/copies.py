@@ -7,16 +7,16 @@ instance's `_state` also holds `version_key`, the key of the row that it saw, an
 
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from copy import deepcopy
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from django.core.exceptions import ValidationError
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import Model, QuerySet
 
-from django_locking.db.versions.journal import Work, last_write, record_write
+from django_locking.db.versions.attempts import current_attempt, note_fresh
+from django_locking.db.versions.journal import Work, journals, last_write, record_write
 from django_locking.db.versions.scheme import Scheme, clean_key
+from django_locking.db.versions.values import has_values, remember
 
 FIRST_VERSION = 1
 _VERSIONS = range(-(2**63), 2**63 - 1)
@@ -56,22 +56,16 @@ def settle(instance: Any, name: str) -> Proviso | None:
     return proviso
 
 
-def held_values(instance: Model, scheme: Scheme) -> dict[str, Any]:
-    data = instance.__dict__
-    values = {f.attname: data[f.attname] for f in scheme.guarded if f.attname in data}
-    for name, value in values.items():
-        if isinstance(value, (dict, list)):
-            values[name] = deepcopy(value)
-    return values
-
-
 def note_read(instance: Any, scheme: Scheme, using: str) -> None:
+    """Every row that is read comes by here, so the usual case calls no Python function."""
     state = instance._state
-    state.version_key = instance.pk
+    state.version_key = scheme.own_key(instance)
+    if current_attempt():
+        note_fresh(instance)
     if scheme.name not in instance.__dict__:
-        state.version_proviso = Proviso(None, held_values(instance, scheme))
-    elif (work := last_write(using, scheme.root)) is not None:
-        state.version_proviso = Proviso(work, held_values(instance, scheme))
+        state.version_proviso = Proviso(None, remember(instance, scheme.guarded))
+    elif journals and (work := last_write(using, scheme.root)) is not None:
+        state.version_proviso = Proviso(work, remember(instance, scheme.guarded))
 
 
 def note_write(
@@ -109,8 +103,8 @@ def note_refresh(instance: Any, scheme: Scheme, fresh: Any, version: Any, lazy: 
     """
     state, data = instance._state, instance.__dict__
     if not lazy and scheme.is_whole(instance, fresh.__dict__):
-        state.version_key = instance.pk
-        state.version_proviso = getattr(fresh._state, "version_proviso", None)
+        state.version_key, state.version_proviso = instance.pk, _proviso(fresh)
+        note_fresh(instance)
         if scheme.name not in fresh.__dict__:
             data.pop(scheme.name, None)
         return
@@ -119,40 +113,71 @@ def note_refresh(instance: Any, scheme: Scheme, fresh: Any, version: Any, lazy: 
     else:
         # The lower one is the fresh one when a replica lags.
         data[scheme.name] = min(version, data[scheme.name])
-    proviso = getattr(state, "version_proviso", None)
-    if proviso is not None and proviso.values is not None:
-        values = held_values(fresh, scheme) | proviso.values
-        state.version_proviso = proviso._replace(values=values)
+    note_values(instance, fresh, scheme.guarded)
+
+
+def note_values(instance: Any, source: Model, fields: Iterable[Any]) -> None:
+    """The copy has now seen these fields of `source` too."""
+    if (proviso := _proviso(instance)) is not None:
+        instance._state.version_proviso = _with_values(proviso, remember(source, fields))
+
+
+def _with_values(proviso: Proviso, loaded: dict[str, Any]) -> Proviso:
+    if proviso.values is not None:
+        proviso = proviso._replace(values=loaded | proviso.values)
+    if proviso.before is not None:
+        version, key, older = proviso.before
+        proviso = proviso._replace(before=(version, key, older and _with_values(older, loaded)))
+    return proviso
+
+
+def note_saving(instance: Any) -> None:
+    """Django marks every saved instance as read, also one whose write was not checked."""
+    instance._state.version_key = _seen_key(instance)
 
 
 def note_insert(instance: Any, scheme: Scheme, connection: BaseDatabaseWrapper) -> None:
     # After a rollback the copy is new again, whichever row it came from.
     instance._state.version_key = instance._state.version_proviso = None
+    note_fresh(instance)
     note_write(instance, scheme, connection, instance.__dict__[scheme.name])
 
 
 def note_unsure_insert(instance: Any, scheme: Scheme) -> None:
     """The copy was inserted, unless the database met a row with its key and kept that."""
     instance._state.version_key = instance.pk
-    instance._state.version_proviso = Proviso(None, held_values(instance, scheme))
+    instance._state.version_proviso = Proviso(None, remember(instance, scheme.guarded))
+    note_fresh(instance)
 
 
 def note_parent(parent: Any, child: Any) -> None:
     """`parent` was made from the values of `child`, so it has seen no more than the child has."""
     if not hasattr(parent._state, "version_key"):
         parent._state.version_key = None if is_new(child, child._meta.version_scheme) else parent.pk
-        parent._state.version_proviso = getattr(child._state, "version_proviso", None)
+        parent._state.version_proviso = _proviso(child)
+        parent._state.version_attempt = getattr(child._state, "version_attempt", 0)
 
 
 def prepare_pickle(instance: Any, scheme: Scheme, state: Any) -> None:
     """Give `state`, a copy of the instance's, the values by which an unpickled copy is judged."""
-    proviso = getattr(state, "version_proviso", None)
+    proviso = _proviso(instance)
     if proviso is not None and proviso.values is None:
-        state.version_proviso = proviso._replace(values=held_values(instance, scheme))
+        state.version_proviso = proviso._replace(values=remember(instance, scheme.guarded))
+
+
+def note_unpickled(instance: Any, scheme: Scheme) -> None:
+    note_fresh(instance)
+    # A cache may still hold copies from before the model had a version.
+    if scheme.name not in instance.__dict__ and _proviso(instance) is None:
+        instance._state.version_proviso = Proviso(None, remember(instance, scheme.guarded))
+
+
+def _proviso(instance: Any) -> Proviso | None:
+    return getattr(instance._state, "version_proviso", None)
 
 
 def _seen_key(instance: Any) -> Any:
-    # A from_db() that does not call super() leaves no key, nor does an older pickle.
+    # An instance that was built by hand has no key, nor has a pickle from before versioning.
     state = instance._state
     try:
         return state.version_key
@@ -173,7 +198,7 @@ def seen_version(instance: Any, scheme: Scheme, using: str) -> int | None:
     """The version to check a write against. None: the copy is new, or known to be stale."""
     if is_new(instance, scheme):
         return None
-    proviso = getattr(instance._state, "version_proviso", None)
+    proviso = _proviso(instance)
     in_doubt = (proviso and proviso.work is None) or scheme.name not in instance.__dict__
     if in_doubt and not compare_with_row(instance, scheme, using):
         return None
@@ -183,34 +208,30 @@ def seen_version(instance: Any, scheme: Scheme, using: str) -> int | None:
 
 def compare_with_row(instance: Any, scheme: Scheme, using: str) -> bool:
     """End the doubt if the row has the values that the copy saw. Fill in a deferred version."""
-    proviso = getattr(instance._state, "version_proviso", None)
-    read = (proviso and proviso.values) or {}
-    seen = {name: read.get(name, now) for name, now in held_values(instance, scheme).items()}
+    proviso = _proviso(instance)
+    seen = proviso.values if proviso else None
+    if seen is None:
+        seen = remember(instance, scheme.guarded)
+    # A parent that was made from a child shares the child's values.
+    own = {field.attname for field in instance._meta.version_scheme.guarded}
+    seen = {name: value for name, value in seen.items() if name in own}
     rows: QuerySet[Any] = QuerySet(type(instance), using=using)
     row = rows.only(scheme.name, *seen).filter(pk=instance.pk).order_by("pk").first()
     if row is None:
         return False
-    same = all(_equal(row, name, value) for name, value in seen.items())
+    same = has_values(row, seen)
     # A copy that differs saw some earlier version, and the row never returns to any of those.
     version = row.__dict__[scheme.name]
     held = instance.__dict__.setdefault(scheme.name, version if same else version - 1)
     if not same or held != version:
         return False
-    instance._state.version_proviso = getattr(row._state, "version_proviso", None)
+    instance._state.version_proviso = _proviso(row)
     return True
-
-
-def _equal(row: Model, name: str, value: Any) -> bool:
-    found, field = row.__dict__[name], row._meta.get_field(name)
-    with suppress(ValidationError, TypeError, ValueError):
-        return bool(found == value or found == field.to_python(value))  # type: ignore[union-attr]
-    return False
 
 
 def note_init(instance: Any, scheme: Scheme, given: dict[str, Any]) -> None:
     pk = scheme.root._meta.pk
-    generated = pk.has_db_default() or (pk.has_default() and callable(pk.default))
-    if generated and not given.keys() & {"pk", pk.name, pk.attname}:
+    if not given.keys() & {"pk", pk.name, pk.attname}:
         instance._state.default_key = instance.__dict__.get(pk.attname)
 
 
@@ -239,7 +260,11 @@ def prepare_insert(instance: Any, scheme: Scheme) -> bool:
         return False
     # A key that the caller chose may have been a deleted row's. Copies of that row would match
     # again if the count began at 1, so it begins at a number that the old row never reached.
-    default = getattr(instance._state, "default_key", None) if fresh else None
-    chosen: bool = instance._is_pk_set(meta) and getattr(instance, meta.pk.attname) != default
+    chosen: bool
+    if instance._is_pk_set(meta):
+        default = getattr(instance._state, "default_key", None) if fresh else None
+        chosen = getattr(instance, meta.pk.attname) != default
+    else:
+        chosen = meta.pk.has_default() and not scheme.has_unique_default
     data[scheme.name] = time.time_ns() // 1000 if chosen else FIRST_VERSION
     return chosen

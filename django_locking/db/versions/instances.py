@@ -9,10 +9,16 @@ from django.db.models import Model
 from django.db.models.deletion import Collector
 
 from django_locking.db.versions import copies
+from django_locking.db.versions.attempts import is_left_over
 from django_locking.db.versions.journal import record_write
 from django_locking.db.versions.overwrite import allow_overwrite, overwriting
 from django_locking.db.versions.scheme import Scheme
-from django_locking.db.versions.statements import Values, delete_if_current, update_if_current
+from django_locking.db.versions.statements import (
+    Values,
+    delete_if_current,
+    lock_versions,
+    update_if_current,
+)
 from django_locking.exceptions import StaleObjectError
 
 
@@ -23,6 +29,12 @@ def stale_error(instance: Any, kind: type[StaleObjectError] = StaleObjectError) 
             f"This {instance._meta.label} was not read from row {instance.pk!r}, so writing it "
             "could undo changes that it has never seen, and nothing was written. Read the row and "
             "change that copy, use update(), or write inside `with allow_overwrite():`."
+        )
+    elif is_left_over(instance):
+        message = (
+            f"This {instance._meta.label} was read before @retry_on_conflict began the present "
+            "attempt. It may hold the changes of a failed one, which would count twice, so nothing "
+            "was written. Read the row, or call refresh_from_db(), inside the function."
         )
     return kind(type(instance), instance.pk, instance.__dict__.get(scheme.name), message)
 
@@ -53,17 +65,16 @@ class CheckedWrites(Model):
     class Meta:
         abstract = True
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        if not args:
-            copies.note_init(self, self._meta.version_scheme, kwargs)
-
     def __getstate__(self) -> dict[str, Any]:
         scheme = self._meta.version_scheme
         copies.settle(self, scheme.name)
         state: dict[str, Any] = super().__getstate__()
         copies.prepare_pickle(self, scheme, state["_state"])
         return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[misc]
+        copies.note_unpickled(self, self._meta.version_scheme)
 
     @classmethod
     def from_db(cls, db: Any, field_names: Any, values: Any, **kwargs: Any) -> Self:
@@ -122,6 +133,7 @@ class CheckedWrites(Model):
         scheme = self._meta.version_scheme
         options = raw, cls, force_insert, force_update, using, update_fields
         save_table: Callable[..., bool] = super()._save_table  # type: ignore[misc]
+        copies.note_saving(self)
         if raw:
             # A fixture is meant to replace the row. It calls Model.save_base(), past the one above.
             with allow_overwrite():
@@ -162,9 +174,10 @@ class CheckedWrites(Model):
         connection = connections[using]
         connection.validate_no_broken_transaction()
         values = [entry for entry in values if entry[0] is not scheme.field]
-        if base_qs.query.where and not base_qs.filter(pk=pk_val).exists():
-            pass  # A base manager that filters hides the row, as it does in plain Django.
-        elif (version := copies.seen_version(self, scheme, using)) is not None:
+        # A base manager that filters hides the row, as it does in plain Django.
+        hidden = base_qs.query.where and not base_qs.filter(pk=pk_val).exists()
+        version = None if hidden or is_left_over(self) else copies.seen_version(self, scheme, using)
+        if version is not None:
             result: Any = None
             if not any(returning) and not self._meta.base_manager_name:
                 result = update_if_current(connection, scheme, pk_val, version, values) and [()]
@@ -207,15 +220,27 @@ class CheckedWrites(Model):
         if version is not None or overwriting():
             collector.collect([self], keep_parents=keep_parents)
             with transaction.atomic(using, savepoint=False):
-                # Raising the version locks the row before any signal or cascade, and tells the
-                # other copies of a parent that is kept.
-                if version is not None and update_if_current(connection, scheme, key, version, []):
-                    copies.note_write(self, scheme, connection, version + 1)
-                    return collector.delete()
-                if overwriting():
-                    _raise_version(self, scheme, using)
+                # The row is locked before any signal or cascade.
+                current = version in lock_versions(scheme, using, [key]).values()
+                if current or overwriting():
+                    if keep_parents:
+                        _raise_version(self, scheme, using)
+                        if current and version is not None:
+                            copies.note_write(self, scheme, connection, version + 1)
                     return collector.delete()
         raise stale_error(self)
+
+
+class CheckedWritesWithDefaultKey(CheckedWrites):
+    """Apart from CheckedWrites, because an __init__() slows every read."""
+
+    class Meta:
+        abstract = True
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if not args:
+            copies.note_init(self, self._meta.version_scheme, kwargs)
 
 
 def _unfiltered(queryset: Any) -> Any:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from types import NoneType
 from typing import Any
-from weakref import WeakSet
+from weakref import ref
 
 from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
@@ -57,7 +57,7 @@ class _Journal(Observer):
         for work in ended:
             work.committed = committed
         if savepoint is None:
-            _journals.discard(self)
+            journals.discard(ref(self))
 
     def _release(self, savepoint: str, ended: list[Work]) -> None:
         before, now = int(savepoint.rpartition("_x")[2]) - 1, position(self.connection)
@@ -70,7 +70,8 @@ class _Journal(Observer):
             work.merged_into = outer
 
 
-_journals: WeakSet[_Journal] = WeakSet()
+# Those of all threads. It spares a read the dear look-up of its connection while there are none.
+journals: set[ref[_Journal]] = set()
 
 
 def record_write(connection: BaseDatabaseWrapper, table: type) -> Work | None:
@@ -81,7 +82,7 @@ def record_write(connection: BaseDatabaseWrapper, table: type) -> Work | None:
     journal: _Journal | None = watching.get(_Journal)
     if journal is None:
         journal = watching[_Journal] = _Journal(connection)
-        _journals.add(journal)
+        journals.add(ref(journal, journals.discard))
     entries, now = journal.entries, position(connection)
     if not entries or entries[-1].last != now:
         entries.append(Work(now, now))
@@ -91,8 +92,7 @@ def record_write(connection: BaseDatabaseWrapper, table: type) -> Work | None:
 
 def last_write(using: str, table: type) -> Work | None:
     """The newest uncommitted write that a read of this model's table may have seen."""
-    # Every row that is read comes by here, and looking up the connection is the dear part.
-    if _journals and using in connections.settings:
+    if using in connections.settings:
         connection = connections[using]
         journal = None if connection.autocommit else observers(connection).get(_Journal)
         for work in reversed(journal.entries if journal else ()):

@@ -7,11 +7,6 @@ from django.db.models import QuerySet
 Rows = TypeVar("Rows", bound=QuerySet[Any])
 
 
-def write_alias(queryset: Any) -> str:
-    queryset._for_write = True
-    return queryset.db  # type: ignore[no-any-return]
-
-
 def always_load(queryset: Rows, name: str) -> Rows:
     """Take one field out of what only() or defer() has just left out."""
     names, deferring = queryset.query.deferred_loading

@@ -1,9 +1,11 @@
 """What versioning needs to know about one model."""
 
 from collections.abc import Iterable
+from functools import cached_property
+from operator import attrgetter
 from typing import Any, Self
 
-from django.db.models import BigIntegerField, Expression, Field, Model, QuerySet
+from django.db.models import BigIntegerField, Expression, Field, Model, QuerySet, UUIDField
 
 
 class _PlusOne(Expression):
@@ -23,7 +25,7 @@ class _PlusOne(Expression):
 class Scheme:
     def __init__(self, model: type[Model], field: "Field[Any, Any]") -> None:
         meta = model._meta
-        self.field = field
+        self.model, self.field = model, field
         self.name = field.attname
         self.raised = _PlusOne(str(field.column))
         # The model whose table holds the version. With multi-table inheritance, a parent.
@@ -31,18 +33,35 @@ class Scheme:
         self.unversioned_parents = [
             parent for parent in meta.get_parent_list() if field not in parent._meta.fields
         ]
-        declared = getattr(model, "unversioned_fields", ())
+        self.own_key = attrgetter(meta.pk.attname)
+        # Any other default, such as today's date, may give a deleted row's key again.
+        pk = field.model._meta.pk
+        self.has_unique_default: bool = pk.has_db_default() or (
+            isinstance(pk, UUIDField) and pk.has_default() and callable(pk.default)
+        )
+
+    @cached_property
+    def _columns(self) -> list["Field[Any, Any]"]:
+        """Those that a write can change, other than the version."""
+        meta = self.model._meta
+        owners = self.model, *meta.get_parent_list()
+        fixed = {self.field, *(key for owner in owners for key in owner._meta.pk_fields)}
+        return [f for f in meta.concrete_fields if f not in fixed and not f.generated]
+
+    @cached_property
+    def unversioned(self) -> set[str]:
+        declared = getattr(self.model, "unversioned_fields", ())
         listed = {declared} if isinstance(declared, str) else set(declared)
-        keys = {key for owner in (model, *meta.get_parent_list()) for key in owner._meta.pk_fields}
-        self.guarded = []
-        self.unversioned: set[str] = set()
-        for other in meta.concrete_fields:
-            if other is field or other in keys or other.generated:
-                continue
-            if listed & {other.name, other.attname}:
-                self.unversioned |= {other.name, other.attname}
-            else:
-                self.guarded.append(other)
+        spellings = [{field.name, field.attname} for field in self._columns]
+        return {name for names in spellings if names & listed for name in names}
+
+    @cached_property
+    def guarded(self) -> list["Field[Any, Any]"]:
+        return [field for field in self._columns if field.name not in self.unversioned]
+
+    def forget_fields(self) -> None:
+        for name in ("_columns", "unversioned", "guarded"):
+            self.__dict__.pop(name, None)
 
     def guards(self, names: Iterable[str] | None) -> bool:
         """Whether a write to these fields (None: to all) is checked and raises the version."""

@@ -1,0 +1,70 @@
+"""Remembers the values that a copy saw, and tells whether the row still has them."""
+
+import datetime
+import json
+from collections.abc import Iterable
+from contextlib import suppress
+from copy import deepcopy
+from decimal import Decimal
+from typing import Any, NamedTuple
+from uuid import UUID
+
+from django.core.exceptions import ValidationError
+from django.db.models import DecimalField, JSONField, Model
+
+_IMMUTABLE = (
+    *(type(None), int, str, float, bytes, Decimal, UUID),
+    *(datetime.date, datetime.time, datetime.timedelta),
+)
+_NOT_A_VALUE = ValidationError, TypeError, ValueError, AttributeError
+
+
+class _Prepared(NamedTuple):
+    """An object as its field stores it. The object itself may change in place and lack __eq__."""
+
+    value: Any
+
+
+def remember(instance: Model, fields: Iterable[Any]) -> dict[str, Any]:
+    """What the copy holds of these fields. It has not seen the result of an expression."""
+    data = instance.__dict__
+    return {
+        field.attname: _frozen(field, data[field.attname])
+        for field in fields
+        if field.attname in data and not hasattr(data[field.attname], "resolve_expression")
+    }
+
+
+def _frozen(field: Any, value: Any) -> Any:
+    if isinstance(value, _IMMUTABLE):
+        return value
+    if isinstance(value, (dict, list)):
+        return deepcopy(value)
+    if isinstance(value, (memoryview, bytearray)):
+        return bytes(value)
+    with suppress(*_NOT_A_VALUE):
+        return _Prepared(field.get_prep_value(value))
+    return value
+
+
+def has_values(row: Model, remembered: dict[str, Any]) -> bool:
+    return all(
+        _is_stored_as(row._meta.get_field(name), value, row.__dict__[name])
+        for name, value in remembered.items()
+    )
+
+
+def _is_stored_as(field: Any, value: Any, found: Any) -> bool:
+    """A copy that wrote holds what it was given, and the row what the database made of that."""
+    with suppress(*_NOT_A_VALUE):
+        if isinstance(value, _Prepared):
+            value, found = value.value, field.get_prep_value(found)
+        if found == value:
+            return True
+        if isinstance(field, DecimalField):
+            error = abs(found - field.to_python(value))
+            return bool(2 * error * 10**field.decimal_places <= 1)
+        if isinstance(field, JSONField):
+            value = json.loads(json.dumps(value, cls=field.encoder), cls=field.decoder)
+        return bool(found == field.to_python(value))
+    return False
