@@ -14,6 +14,8 @@ from xml.etree import ElementTree
 
 from tools.servers import DatabaseServer, Redis
 
+NO_TEST_SELECTED = 5  # pytest's exit status
+
 
 @dataclass
 class Job:
@@ -63,6 +65,8 @@ class Run:
         """One for each test, or one for a command that is not pytest."""
         counts: Counter[str] = Counter()
         if self.report.exists():
+            if self.process.returncode == NO_TEST_SELECTED:
+                return counts
             for case in ElementTree.parse(self.report).iter("testcase"):
                 tags = {child.tag for child in case}
                 fine = "skipped" if "skipped" in tags else "passed"

@@ -102,9 +102,11 @@ def main() -> int:
         jobs = suites(venvs, [store for store in stores if store in usable], options.pytest)
         if options.lint:
             jobs = checks(newest)
-        elif not (options.store or options.pytest):
-            standalone = Job("Package and faults", newest, ["pytest", "-m", "standalone"])
-            jobs = [*checks(newest), *jobs, standalone]
+        elif not options.store:
+            standalone = ["pytest", "-m", "standalone", *options.pytest]
+            jobs.append(Job("Package and faults", newest, standalone))
+            if not options.pytest:
+                jobs = checks(newest) + jobs
     counts = run_all(jobs, max(1, options.jobs))
 
     for line in left_out:
