@@ -18,6 +18,7 @@ class LockingConfig(AppConfig):
         import_module("django_locking.checks.editing")
         import_module("django_locking.checks.locks")
         import_module("django_locking.checks.versions")
+        import_module("django_locking.forms.plain_admins").cover_editable_lists()
         connection_created.connect(guard.install)
         connection_created.connect(leftovers.note_connection)
         post_migrate.connect(leftovers.flushed, sender=self)

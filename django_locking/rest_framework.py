@@ -6,11 +6,12 @@ from hashlib import sha256
 from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
-from django.db import router
+from django.db import DatabaseError, router
 from django.db.models import Model
 from django.utils.http import parse_etags
 from django.utils.translation import gettext_lazy as _
 
+from django_locking.db.conflicts import is_aborted_by_rival
 from django_locking.exceptions import ConflictError, StaleObjectError
 from django_locking.middleware import CONFLICT
 from django_locking.models import LockingQuerySet, version_field
@@ -87,8 +88,9 @@ class VersionedViewMixin(GenericAPIView[Any]):
         row = self._newest
         if row is None:
             row = getattr(getattr(response.data, "serializer", None), "instance", None)
-        # delete() clears the pk.
-        if isinstance(row, Model) and row.pk is not None and version_field(type(row)):
+        # delete() clears the pk, of that copy alone.
+        deleted = any(copy.pk is None for copy in self._copies)
+        if isinstance(row, Model) and not deleted and version_field(type(row)):
             prefix = _tag_prefix(row)
             response.add_post_render_callback(
                 lambda done: done.headers.setdefault("ETag", f'{prefix}{_digest(done.content)}"')
@@ -133,12 +135,18 @@ class VersionedViewMixin(GenericAPIView[Any]):
             return perform(*args, **kwargs)
         model, using = type(row), router.db_for_write(type(row), instance=row)
         rows: LockingQuerySet[Model] = LockingQuerySet(model, using=using)
-        # Lock first: on InnoDB, rivals that each insert a child and then save the row deadlock.
-        with rows.filter(pk=row.pk).only(_version_name(row)).locked_many() as current:
-            # This also covers a serializer that writes without calling save().
-            if [_version(each) for each in current] != [_version(row)]:
-                raise StaleObjectError(model, row.pk, _version(row))
-            return perform(*args, **kwargs)
+        stale = StaleObjectError(model, row.pk, _version(row))
+        try:
+            # Lock first: on InnoDB, rivals that each insert a child and then save the row deadlock.
+            with rows.filter(pk=row.pk).only(_version_name(row)).locked_many() as current:
+                # This also covers a serializer that writes without calling save().
+                if [_version(each) for each in current] != [_version(row)]:
+                    raise stale
+                return perform(*args, **kwargs)
+        except DatabaseError as error:
+            if is_aborted_by_rival(error):
+                raise stale from error
+            raise
 
     def _broke_precondition(self, error: ConflictError) -> bool:
         row = self._newest

@@ -3,21 +3,29 @@
 from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
-from django.db import connections, router
-from django.db.models import Model
+from django.contrib import admin
+from django.db import connections, router, transaction
 from django.http import HttpRequest
 
-from django_locking.db.conflicts import is_aborted_by_rival
-from django_locking.exceptions import StaleObjectError
+from django_locking.db.forms import messages_dropped_on_error
+from django_locking.models.editing_races import is_lost_race
+
+if TYPE_CHECKING:
+    _ModelAdmin = admin.ModelAdmin[Any]
+else:
+    _ModelAdmin = object
 
 
 @dataclass
 class Attempt:
     # Gets the row that the view fetches, or None, and may stop the view by raising.
     check: Callable[[Any], None] | None = None
-    # Validation passed, and the view went on to write.
+    # The view's forms need no lock, because it runs again if their write is refused.
+    repeatable: bool = False
+    # The view has begun to write, and has not committed.
     writing: bool = False
     # The write was refused, and the view runs again only to show the form.
     refused: bool = False
@@ -42,15 +50,30 @@ def with_check(get_object: Callable[..., Any]) -> Callable[..., Any]:
 def again(request: HttpRequest, **changes: Any) -> HttpRequest:
     """A copy of the request, with these attributes, for a second run of its view."""
     repeated = copy(request)
-    vars(repeated)["locking_attempt"] = Attempt(refused=True)
+    vars(repeated)["locking_attempt"] = Attempt(repeatable=True, refused=True)
     for name, value in changes.items():
         setattr(repeated, name, value)
     return repeated
 
 
-def is_lost_race(error: Exception, model: type[Model]) -> bool:
-    """Whether another writer came first, and the database can still be read to say so."""
-    if isinstance(error, StaleObjectError):
-        return True
-    connection = connections[router.db_for_write(model)]
-    return is_aborted_by_rival(error) and not connection.in_atomic_block
+class RepeatingAdmin(_ModelAdmin):
+    @property
+    def _write_alias(self) -> str:
+        return router.db_for_write(self.model)
+
+    def _begin_writing(self, request: HttpRequest) -> None:
+        current = attempt(request)
+        current.writing = True
+        # What fails later, in an on_commit() callback, must not read "nothing was saved".
+        if connections[self._write_alias].in_atomic_block:
+            transaction.on_commit(partial(setattr, current, "writing", False), self._write_alias)
+
+    def _unless_race_lost(self, request: HttpRequest, view: Callable[[], Any]) -> Any:
+        """The view's response, or None if another writer came first and it was rolled back."""
+        try:
+            with messages_dropped_on_error(request):
+                return view()
+        except Exception as error:
+            if not (attempt(request).writing and is_lost_race(error, self._write_alias)):
+                raise
+        return None

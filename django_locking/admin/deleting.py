@@ -2,18 +2,15 @@
 
 import re
 from collections.abc import Iterable
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from django.contrib import admin
 from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
-from django.db import router
 from django.db.models import Model, QuerySet
-from django.http import HttpRequest, QueryDict
+from django.http import HttpRequest, HttpResponseRedirect, QueryDict
 from django.template.response import TemplateResponse
 from django.utils.html import format_html
 
-from django_locking.admin.attempts import again, attempt, is_lost_race, with_check
+from django_locking.admin.attempts import RepeatingAdmin, again, attempt, with_check
 from django_locking.admin.inlines import STATE_NAME
 from django_locking.admin.report import Report, wrap
 from django_locking.exceptions import StaleObjectError
@@ -21,15 +18,10 @@ from django_locking.forms.conflict import Conflict
 from django_locking.forms.state import State
 from django_locking.models import LockingQuerySet, version_field
 
-if TYPE_CHECKING:
-    _ModelAdmin = admin.ModelAdmin[Any]
-else:
-    _ModelAdmin = object
-
 _CONFIRMATION_INPUT = re.compile(rb"""(?=<input\b[^<>]*\bname=["']post["'])""")
 
 
-class CheckedDeletion(_ModelAdmin):
+class CheckedDeletion(RepeatingAdmin):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         # Outside every override, because one that does not call super() must be checked too.
@@ -39,15 +31,18 @@ class CheckedDeletion(_ModelAdmin):
         if not version_field(self.model):
             return super().delete_view(request, *args, **kwargs)
         seen = self._confirmed(request)
+        view = super().delete_view
+
+        def check(row: Any) -> None:
+            self._begin_writing(request)
+            self._require_confirmed([row] if row else [], seen)
+
         if request.POST:
-            attempt(request).check = lambda row: self._require_confirmed([row] if row else [], seen)
-            try:
-                return super().delete_view(request, *args, **kwargs)
-            except Exception as error:
-                if not is_lost_race(error, self.model):
-                    raise
+            attempt(request).check = check
+            if response := self._unless_race_lost(request, lambda: view(request, *args, **kwargs)):
+                return response
             request = again(request, method="GET", POST=QueryDict())
-        response: Any = super().delete_view(request, *args, **kwargs)
+        response = view(request, *args, **kwargs)
         if row := _context(response).get("object"):
             self._ask(request, response, [row], seen)
         return response
@@ -58,15 +53,24 @@ class CheckedDeletion(_ModelAdmin):
         if "delete_selected" not in request.POST.getlist("action") or not version_field(self.model):
             return super().response_action(request, queryset, *args, **kwargs)
         seen = self._confirmed(request)
-        if request.POST.get("post"):
+        act = super().response_action
+
+        def delete() -> Any:
+            self._begin_writing(request)  # Taking the lock may lose the race too.
             # QuerySet.delete() checks no version, so the rows are locked from the check onwards.
-            with suppress(StaleObjectError), self._lock_selected(request, queryset) as rows:
+            with self._lock_selected(request, queryset) as rows:
+                self._begin_writing(request)
                 self._require_confirmed(rows, seen)
-                return super().response_action(request, queryset, *args, **kwargs)
+                response = act(request, queryset, *args, **kwargs)
+            return response or HttpResponseRedirect(request.get_full_path())
+
+        if request.POST.get("post"):
+            if response := self._unless_race_lost(request, delete):
+                return response
             unconfirmed = request.POST.copy()
             del unconfirmed["post"]
             request = again(request, POST=unconfirmed)
-        response: Any = super().response_action(request, queryset, *args, **kwargs)
+        response = act(request, queryset, *args, **kwargs)
         if (rows := _context(response).get("queryset")) is not None:
             self._ask(request, response, rows, seen)
         return response
@@ -76,9 +80,7 @@ class CheckedDeletion(_ModelAdmin):
             request.POST.get("select_across")
         ):
             queryset = queryset.filter(pk__in=request.POST.getlist(ACTION_CHECKBOX_NAME))
-        rows: LockingQuerySet[Any] = LockingQuerySet(
-            self.model, using=router.db_for_write(self.model)
-        )
+        rows: LockingQuerySet[Any] = LockingQuerySet(self.model, using=self._write_alias)
         return rows.filter(pk__in=list(queryset.values_list("pk", flat=True))).locked_many()
 
     def _confirmed(self, request: HttpRequest) -> State | None:

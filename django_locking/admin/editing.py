@@ -1,27 +1,31 @@
 """The change form and the editable list, with the conflict screen."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 from django.contrib import admin
 from django.contrib.admin.helpers import AdminErrorList
 from django.contrib.admin.options import IS_POPUP_VAR
 from django.core.exceptions import PermissionDenied
+from django.db import transaction
 from django.forms import Media
 from django.http import HttpRequest
 from django.template.response import TemplateResponse
 from django.utils.translation import gettext
 
-from django_locking.admin.attempts import again, attempt, is_lost_race
+from django_locking.admin.attempts import again, attempt
 from django_locking.admin.deleting import CheckedDeletion
-from django_locking.admin.inlines import STATE_NAME, VersionedInlineMixin
+from django_locking.admin.inlines import STATE_NAME, VersionedInlineMixin, versioned_form
 from django_locking.admin.report import Report, take_report, wrap
 from django_locking.db.forms import inline_formsets
 from django_locking.forms.conflict import Conflict
-from django_locking.forms.form import VersionedFormMixin, extend, typed_values
+from django_locking.forms.form import extend, typed_values
 from django_locking.forms.formsets import VersionedFormSetMixin
 from django_locking.forms.state import State
+from django_locking.forms.views import rewind_uploads
+from django_locking.models import version_field
+from django_locking.retry import retry_on_conflict
 
 
 class _RowIsGone(Exception):
@@ -32,13 +36,13 @@ class VersionedAdminMixin(CheckedDeletion):
     """Goes before ModelAdmin, or a subclass of it, in the list of bases."""
 
     def get_form(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
-        form = super().get_form(request, *args, **kwargs)
-        refused = attempt(request).refused
-        return extend(form, VersionedFormMixin, state_name=STATE_NAME, refused=refused)
+        form = versioned_form(super().get_form(request, *args, **kwargs), request)
+        form.refused = attempt(request).refused
+        return form
 
     def get_changelist_formset(self, request: HttpRequest, **kwargs: Any) -> Any:
         formset = super().get_changelist_formset(request, **kwargs)
-        form = extend(formset.form, VersionedFormMixin, state_name=STATE_NAME)
+        form = versioned_form(formset.form, request)
         return extend(formset, VersionedFormSetMixin, form=form, refused=attempt(request).refused)
 
     def get_inline_instances(self, request: HttpRequest, obj: Any = None) -> list[Any]:
@@ -48,7 +52,7 @@ class VersionedAdminMixin(CheckedDeletion):
         return inlines
 
     def save_form(self, request: HttpRequest, form: Any, change: bool) -> Any:
-        attempt(request).writing = True
+        self._begin_writing(request)
         return super().save_form(request, form, change)
 
     def changeform_view(
@@ -85,7 +89,17 @@ class VersionedAdminMixin(CheckedDeletion):
 
     def changelist_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
         show = super().changelist_view
-        response = self._show_lost_race(lambda request: show(request, *args, **kwargs), request)
+
+        def save(request: HttpRequest) -> Any:
+            # Rows without a version stay locked from their comparison to their write.
+            versioned = version_field(self.model)
+            with nullcontext() if versioned else transaction.atomic(self._write_alias):
+                return show(request, *args, **kwargs)
+
+        if "_save" in request.POST:
+            response = self._show_lost_race(save, request)
+        else:
+            response = show(request, *args, **kwargs)
         changelist = (getattr(response, "context_data", None) or {}).get("cl")
         formset = getattr(changelist, "formset", None)
         if changelist is None or formset is None:
@@ -100,18 +114,19 @@ class VersionedAdminMixin(CheckedDeletion):
         wrap(response, "change_list.html", report)
         return response
 
+    def user_change_password(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
+        """For a UserAdmin. Its page shows nothing of the row, so it can simply be run again."""
+        view = super().user_change_password  # type: ignore[misc]
+        return retry_on_conflict(using=self._write_alias)(view)(request, *args, **kwargs)
+
     def _show_lost_race(self, view: Callable[[HttpRequest], Any], request: HttpRequest) -> Any:
         """If someone writes between validation and our write, the view's transaction is rolled
         back. Running it again, with forms that refuse to save, shows the merge.
         """
-        try:
-            return view(request)
-        except Exception as error:
-            if not (attempt(request).writing and is_lost_race(error, self.model)):
-                raise
-        for _, uploads in request.FILES.lists():
-            for upload in uploads:
-                upload.seek(0)
+        attempt(request).repeatable = True
+        if response := self._unless_race_lost(request, lambda: view(request)):
+            return response
+        rewind_uploads(request)
         return view(again(request))
 
     def _deleted_view(self, request: HttpRequest, seen: State) -> TemplateResponse:

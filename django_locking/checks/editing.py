@@ -6,17 +6,16 @@ Where a method decides the fields, nothing can be known here, and the form fails
 from collections.abc import Iterator
 from typing import Any
 
-from django.apps import apps
 from django.conf import settings
 from django.contrib.admin import ModelAdmin
 from django.contrib.admin.options import InlineModelAdmin
-from django.contrib.admin.sites import all_sites
 from django.contrib.admin.utils import flatten, flatten_fieldsets
 from django.core.checks import CheckMessage, Error, Tags, register
 from django.urls import URLResolver, get_resolver
 from django.views.generic.edit import BaseUpdateView
 
 from django_locking.forms.form import VersionedFormMixin
+from django_locking.forms.plain_admins import is_covered, registered_admins
 from django_locking.models import version_field
 from django_locking.models.version_input import guards_any
 
@@ -37,16 +36,7 @@ _USE_ADMIN = (
 
 @register(Tags.admin)
 def check_admins(app_configs: Any = None, **kwargs: Any) -> list[CheckMessage]:
-    if not apps.is_installed("django.contrib.admin"):
-        return []
-    return [
-        error
-        for site in all_sites
-        for config in app_configs or apps.get_app_configs()
-        for model in config.get_models()
-        if site.is_registered(model)
-        for error in check_admin(site.get_model_admin(model))
-    ]
+    return [error for each in registered_admins(app_configs) for error in check_admin(each)]
 
 
 def check_admin(model_admin: Any) -> Iterator[CheckMessage]:
@@ -60,6 +50,15 @@ def check_admin(model_admin: Any) -> Iterator[CheckMessage]:
         yield _error(201, cls, "Its change form", model, _USE_ADMIN)
     if _lacks_version(model, model_admin.list_editable):
         yield _error(202, cls, "Its list_editable", model, _USE_ADMIN)
+    elif guards_any(model, model_admin.list_editable) and not is_covered(model_admin):
+        yield Error(
+            "It was registered after django_locking was set up, so a conflict in its editable "
+            "list could end in a server error.",
+            hint=f"{_USE_ADMIN} Or register it in an admin.py, and put django_locking after "
+            "django.contrib.admin in INSTALLED_APPS.",
+            obj=cls,
+            id="django_locking.E205",
+        )
     for inline in model_admin.inlines:
         if not issubclass(inline, VersionedInlineMixin) and _leaves_version_out(
             inline, inline.model, InlineModelAdmin
@@ -87,7 +86,8 @@ def _check_view(function: Any) -> CheckMessage | None:
     cls: Any = getattr(function, "view_class", object)
     if not issubclass(cls, BaseUpdateView):
         return None
-    if _overrides(cls, BaseUpdateView, ("get_form", "get_form_class")):
+    # A get_object() may assign the version that the client saw.
+    if _overrides(cls, BaseUpdateView, ("get_form", "get_form_class", "get_object")):
         return None
     view = cls(**function.view_initkwargs)
     if form := view.form_class:

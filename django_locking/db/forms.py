@@ -1,13 +1,16 @@
 """What Django's forms and admin keep private."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
-from django.db.models import Model
+from django.db.models import Field, Model
 from django.forms import BaseModelForm
 
 _MODEL_VALIDATION = BaseModelForm._post_clean.__code__  # type: ignore[attr-defined]
+_DJANGOS_ASSIGNMENTS = (Model.refresh_from_db.__code__, Field.save_form_data.__code__)
 
 
 def validating_form(instance: Model) -> "BaseModelForm[Any] | None":
@@ -27,3 +30,43 @@ def validating_form(instance: Model) -> "BaseModelForm[Any] | None":
 def inline_formsets(model_admin: Any, request: Any) -> list[Any]:
     """The submitted inlines of a change form, under a parent that does not exist."""
     return model_admin._create_formsets(request, model_admin.model(), change=False)[0]  # type: ignore[no-any-return]
+
+
+def note_assigned_version(instance: Model, version: int) -> None:
+    """For the field's __set__(). Loading a row assigns its version too, which proves nothing."""
+    if sys._getframe(2).f_code not in _DJANGOS_ASSIGNMENTS:
+        vars(instance._state)["version_assigned"] = version
+
+
+def has_assigned_version(instance: Model, name: str) -> bool:
+    """Whether the caller's own code gave the copy the version that it has."""
+    return bool(vars(instance._state).get("version_assigned") == getattr(instance, name))
+
+
+@contextmanager
+def messages_dropped_on_error(request: Any) -> Iterator[None]:
+    """The admin announces its success before it commits."""
+    queued = getattr(getattr(request, "_messages", None), "_queued_messages", [])
+    before = len(queued)
+    try:
+        yield
+    except Exception:
+        del queued[before:]
+        raise
+
+
+class SavesLinks:
+    """For a ModelForm that writes some of its many-to-many fields by itself."""
+
+    cleaned_data: dict[str, Any]
+
+    def save_links(self) -> list[str]:
+        """Return the names of the fields that were written. Django writes the rest."""
+        raise NotImplementedError
+
+    def _save_m2m(self) -> None:
+        written = {name: self.cleaned_data.pop(name) for name in self.save_links()}
+        try:
+            super()._save_m2m()  # type: ignore[misc]
+        finally:
+            self.cleaned_data.update(written)

@@ -73,9 +73,10 @@ class Conflict:
     """What happened to one row. `since` is when the editor loaded it, where that is known.
 
     unverified: the submit did not say which version it was made from.
+    raced: another writer got in the way of the write, and this copy of the row shows no change.
     """
 
-    kind: Literal["changed", "deleted", "added", "unverified"]
+    kind: Literal["changed", "deleted", "added", "unverified", "raced"]
     model: type[Model]
     pk: Any
     label: str

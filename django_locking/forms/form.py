@@ -8,17 +8,20 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from django import forms
 from django.core.exceptions import ImproperlyConfigured, ValidationError
 from django.db import router, transaction
+from django.db.models import ManyToManyField
 from django.forms.formsets import DELETION_FIELD_NAME
 from django.forms.models import InlineForeignKeyField
 from django.utils.html import format_html
 from django.utils.translation import gettext_lazy as _
 
+from django_locking.db.forms import SavesLinks
 from django_locking.forms import values
 from django_locking.forms.conflict import Change, Conflict, choice_name, is_upload
 from django_locking.forms.merge import is_secret, merge, take_saved, was_edited
 from django_locking.forms.state import State
 from django_locking.models import version_field
-from django_locking.models.version_input import CONFLICT, CarriesVersion
+from django_locking.models.editing_races import hold_row, in_transaction
+from django_locking.models.version_input import CONFLICT, LOST_RACE, CarriesVersion
 
 if TYPE_CHECKING:
     _ModelForm = forms.ModelForm[Any]
@@ -32,6 +35,7 @@ _HEADLINES = {
         "Someone else changed this %(name)s while you were editing it, so nothing was saved. "
         "The form now has your changes on top of theirs. Check it and submit it again."
     ),
+    "raced": LOST_RACE,
     "unverified": _(
         "This form did not say which version of the %(name)s it was showing, so nothing was "
         "saved. Check it against the saved values and submit it again."
@@ -63,7 +67,7 @@ class _BoundState(forms.BoundField):
         return self.form.signed_state
 
 
-class VersionedFormMixin(_ModelForm):
+class VersionedFormMixin(SavesLinks, _ModelForm):
     # The name of the hidden field. None: the name of the model's version field.
     state_name: str | None = None
     # Set by a formset: its rows that the editor left alone are not written, so can't conflict.
@@ -74,10 +78,19 @@ class VersionedFormMixin(_ModelForm):
     view_only = False
     # Set on the form that is shown after the write itself was refused.
     refused = False
+    # Set by a view that can show such a refusal, and so needs no lock on a row with a version.
+    view_catches_races = False
     # What others did to a formset's row that the editor left alone. It refuses nothing.
     caught_up: Conflict | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._lost_race = False
+        self._links: dict[str, dict[Any, Any]] = {}
+        row, data = kwargs.get("instance"), args[0] if args else kwargs.get("data")
+        if row is not None and data is not None and not row._state.adding:
+            # Before Django reads the initial values, which must be no older than these.
+            self._hold(row)
+            self._read_links(row)
         super().__init__(*args, **kwargs)
         version = version_field(self._model)
         name = version.name if version else None
@@ -149,8 +162,10 @@ class VersionedFormMixin(_ModelForm):
         super().full_clean()
         if conflict is not None:
             self._refuse(conflict)
-        elif self.refused and self.is_bound:
-            self._refuse(self._describe("changed"))
+        elif (self.refused and self.is_bound) or (
+            self._lost_race and (self._edited or not self.in_formset) and not self.unseen
+        ):
+            self._refuse(self._describe("raced"))
 
     def save(self, commit: bool = True) -> Any:
         if not commit:
@@ -162,6 +177,47 @@ class VersionedFormMixin(_ModelForm):
         return instance
 
     save.alters_data = True  # type: ignore[attr-defined]
+
+    def save_links(self) -> list[str]:
+        """Write only the editor's additions and removals: no lock keeps others off a link table."""
+        if self.instance.pk != self._row_pk:
+            return []
+        names = [name for name in self._links if name in self.cleaned_data]
+        for name in names:
+            links, before = getattr(self.instance, name), self._links[name]
+            chosen = {getattr(row, "pk", row): row for row in self.cleaned_data[name]}
+            links.remove(*(row for key, row in before.items() if key not in chosen))
+            links.add(*(row for key, row in chosen.items() if key not in before))
+        return names
+
+    def _read_links(self, row: Any) -> None:
+        for field in row._meta.many_to_many:
+            # A subclass may keep more than the members, such as their order.
+            if type(field) is ManyToManyField and self._saves(field.name):
+                self._links[field.name] = {link.pk: link for link in field.value_from_object(row)}
+
+    def _saves(self, name: str) -> bool:
+        listed, excluded = self._meta.fields or self.base_fields, self._meta.exclude or ()
+        return name in self.base_fields and name in listed and name not in excluded
+
+    def _hold(self, row: Any) -> None:
+        """In a transaction, lock the row and bring the copy up to date, so no writer can follow."""
+        version = version_field(row)
+        edited = [field.attname for field in row._meta.concrete_fields if self._saves(field.name)]
+        # What is only displayed may be a database view, which can't be locked.
+        needless = self.view_catches_races if version else self.view_only or not edited
+        if needless or not in_transaction(row):
+            return
+        fresh = hold_row(row)
+        if fresh is None:
+            self._lost_race = True
+        elif version is None:
+            for name in edited:
+                setattr(row, name, getattr(fresh, name))
+        elif version.value_from_object(fresh) != version.value_from_object(row):
+            # The refresh drops whatever the view had set on the copy, so this submit can't save.
+            self._lost_race = True
+            row.refresh_from_db(using=fresh._state.db)
 
     def as_deleted(self) -> Conflict | None:
         """The submitted values, for a row that is gone. None if the editor loses nothing."""
@@ -270,11 +326,12 @@ class VersionedFormMixin(_ModelForm):
         # its link table, and the admin may have an inline of a model without a version.
         meta = self._model._meta
         unguarded = [*meta.many_to_many, *(meta.fields if self._version is None else ())]
-        names = {field.name for field in unguarded} & seen.digests.keys()
+        names = {field.name for field in unguarded}
         return any(
             not seen.showed(bound.name, values.saved(bound))
             for bound in self._editable()
-            if bound.name in names
+            if bound.name in seen.digests
+            and (bound.name in names or isinstance(bound.field, forms.ModelMultipleChoiceField))
         )
 
 

@@ -15,7 +15,7 @@ from django.utils.translation import gettext_lazy as _
 
 from django_locking.forms.conflict import Conflict
 from django_locking.forms.form import VersionedFormMixin, extend
-from django_locking.models.version_input import CONFLICT
+from django_locking.models.version_input import CONFLICT, LOST_RACE
 
 if TYPE_CHECKING:
     _FormSet = forms.BaseModelFormSet[Any, Any]
@@ -26,7 +26,6 @@ _DELETED = _(
     "Someone else deleted a row that you edited, so nothing was saved. It is no longer on this "
     "page. You had entered: %(values)s"
 )
-_REFUSED = _("Someone else was saving at the same moment, so nothing was saved. Submit again.")
 
 
 class VersionedFormSetMixin(_FormSet):
@@ -62,7 +61,7 @@ class VersionedFormSetMixin(_FormSet):
             typed = "; ".join(f"{c.field.label}: {c.yours}" for c in conflict.changes)
             errors.append(ValidationError(_DELETED, code=CONFLICT, params={"values": typed}))
         if self.refused:
-            errors.append(ValidationError(_REFUSED, code=CONFLICT))
+            errors.append(ValidationError(LOST_RACE, code=CONFLICT))
 
     def save(self, commit: bool = True) -> list[Any]:
         if not commit:

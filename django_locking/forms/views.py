@@ -2,27 +2,77 @@
 
 from typing import Any
 
+from django.core.exceptions import ObjectDoesNotExist
 from django.db import router, transaction
-from django.http import HttpResponse
+from django.http import Http404, HttpRequest, HttpResponse
+from django.template.response import TemplateResponse
 from django.views.generic import UpdateView
 
-from django_locking.exceptions import StaleObjectError
+from django_locking.db.forms import messages_dropped_on_error
 from django_locking.forms.form import VersionedFormMixin, extend
+from django_locking.forms.state import State
+from django_locking.models import version_field
+from django_locking.models.editing_races import is_lost_race
 
 
 class VersionedUpdateView(UpdateView):  # type: ignore[type-arg]
     """Shows the merged form on a conflict, also one that arises after validation."""
 
+    # Shows the typed values when the row is gone.
+    deleted_template_name = "django_locking/editing/gone.html"
+
     def get_form_class(self) -> Any:
-        return extend(super().get_form_class(), VersionedFormMixin)
+        return extend(super().get_form_class(), VersionedFormMixin, view_catches_races=True)
 
     def post(self, request: Any, *args: Any, **kwargs: Any) -> HttpResponse:
+        self.object = None
+        using = router.db_for_write(self._model())
+        committed: list[bool] = []
         try:
-            with transaction.atomic(router.db_for_write(self.get_queryset().model)):
+            with messages_dropped_on_error(request), transaction.atomic(using):
+                transaction.on_commit(lambda: committed.append(True), using)
                 return super().post(request, *args, **kwargs)
-        except StaleObjectError:
+        except Http404:
+            if self.object is not None:
+                raise
+        except Exception as error:
+            if committed or not is_lost_race(error, using):
+                raise
+        rewind_uploads(request)
+        try:
             self.object = self.get_object()
+        except Http404:
+            if (response := self._show_deleted()) is None:
+                raise
+            return response
+        form: Any = self.get_form()
+        form.refused = True
+        form.is_valid()
+        return self.form_invalid(form)
+
+    def _model(self) -> Any:
+        """A view with its own get_object() may name the model on its form alone."""
+        form: Any = self.form_class
+        model = getattr(getattr(form, "_meta", None), "model", None)
+        return model or self.get_queryset().model
+
+    def _show_deleted(self) -> HttpResponse | None:
+        """None unless the submit came from a page of ours."""
+        model, prefix = self._model(), self.get_prefix()
+        name = getattr(version_field(model), "name", "")
+        if not State.load(model, self.request.POST.get(f"{prefix}-{name}" if prefix else name)):
+            return None
+        self.object = model()
+        try:
             form: Any = self.get_form()
-            form.refused = True
-            form.is_valid()
-            return self.form_invalid(form)
+        except (ObjectDoesNotExist, ValueError):
+            return None  # The view builds its form from the row's relations.
+        context = {"conflict": form.as_deleted()}
+        return TemplateResponse(self.request, self.deleted_template_name, context, status=409)
+
+
+def rewind_uploads(request: HttpRequest) -> None:
+    """Let a second form read them."""
+    for _, uploads in request.FILES.lists():
+        for upload in uploads:
+            upload.seek(0)

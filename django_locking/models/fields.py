@@ -9,6 +9,7 @@ from django.db.models.query_utils import DeferredAttribute
 from django.db.models.signals import class_prepared
 from django.dispatch import receiver
 
+from django_locking.db.forms import note_assigned_version
 from django_locking.db.versions import copies
 from django_locking.db.versions.install import install
 from django_locking.db.versions.scheme import Scheme
@@ -39,6 +40,8 @@ class _VersionAttribute(DeferredAttribute):
         if name in data:
             copies.settle(instance, name)
         data[name] = value if type(value) is int else self._number(value)
+        if not instance._state.adding:
+            note_assigned_version(instance, data[name])
 
     def _number(self, value: Any) -> int:
         try:

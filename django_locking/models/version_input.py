@@ -7,18 +7,18 @@ from typing import Any
 
 from django import forms
 from django.core.exceptions import ImproperlyConfigured, ValidationError
-from django.db import connections, router
 from django.db.models import Model
 from django.forms.formsets import DELETION_FIELD_NAME
 from django.forms.models import InlineForeignKeyField
 from django.utils.translation import gettext_lazy as _
 
-from django_locking.db.forms import validating_form
+from django_locking.db.forms import has_assigned_version, validating_form
 from django_locking.db.versions.overwrite import overwriting
 from django_locking.db.versions.scheme import scheme_of
-from django_locking.db.versions.statements import lock_versions
+from django_locking.models.editing_races import hold_row, in_transaction
 
 CONFLICT = "conflict"
+LOST_RACE = _("Someone else was saving at the same moment, so nothing was saved. Submit again.")
 _STALE = _(
     "Someone else changed this %(name)s while you were editing it, so nothing was saved. "
     "Copy your changes, open the page afresh and make them again."
@@ -53,34 +53,51 @@ class VersionInput(CarriesVersion, forms.IntegerField):
     def clean(self, value: Any) -> Any:
         if self._bound is None:
             return super().clean(value)
-        form = self._bound.form
-        current = getattr(form.instance, self._bound.name)
-        if self.disabled or form.instance._state.adding or overwriting():
+        form, name = self._bound.form, self._bound.name
+        current = getattr(form.instance, name)
+        if self.disabled or overwriting():
             return current
         try:
             seen = super().clean(value)
         except ValidationError:
             seen = None
-        if seen != current or not _hold_version(form.instance, current):
-            params = {"name": form.instance._meta.verbose_name}
-            message = _MISSING if seen is None else _STALE
-            form.add_error(None, ValidationError(message, code=CONFLICT, params=params))
-            if deletion := form.fields.get(DELETION_FIELD_NAME):
-                # A formset overlooks the errors of a form that is marked for deletion.
-                deletion.clean = lambda value: False
+        if form.instance._state.adding:
+            if _has_lost_its_row(form):
+                _refuse(form, _STALE)
+        elif seen != current:
+            _refuse(form, _MISSING if seen is None else _STALE)
+        elif in_transaction(form.instance) and not _is_left_alone(form):
+            _check_row(form, name)
         return current
 
 
-def _hold_version(instance: Model, version: int) -> bool:
-    """Whether the row still has this version. In a transaction it then keeps it.
+def _has_lost_its_row(form: Any) -> bool:
+    """A formset gives a new instance to a form whose row has left it, and then skips that form."""
+    key = form.fields.get(form.instance._meta.pk.name)
+    return isinstance(key, forms.ModelChoiceField) and key.required and key.widget.is_hidden
 
-    A plain admin validates and saves in one, and has no way to show a refusal of the save itself.
-    """
-    scheme, using = scheme_of(instance), router.db_for_write(type(instance), instance=instance)
-    if scheme is None or not connections[using].in_atomic_block:
-        return True
-    key = scheme.key(instance)
-    return lock_versions(scheme, using, [key]).get(key) == version
+
+def _is_left_alone(form: Any) -> bool:
+    """A formset, which turns this attribute off, writes only the rows that were changed."""
+    return not form.use_required_attribute and not form.has_changed()
+
+
+def _check_row(form: Any, name: str) -> None:
+    """Compare under the row's lock, as a plain view can't show a refusal of the save itself."""
+    row = hold_row(form.instance)
+    if row is None:
+        _refuse(form, LOST_RACE)
+    elif getattr(row, name) != getattr(form.instance, name):
+        _refuse(form, _STALE)
+
+
+def _refuse(form: Any, message: Any) -> None:
+    params = {"name": form.instance._meta.verbose_name}
+    form.add_error(None, ValidationError(message, code=CONFLICT, params=params))
+    if deletion := form.fields.get(DELETION_FIELD_NAME):
+        # A formset overlooks the errors of a form that is marked for deletion.
+        deletion.clean = lambda value: False
+        form.cleaned_data.pop(DELETION_FIELD_NAME, None)
 
 
 def guards_any(model: type[Model], names: Collection[str]) -> bool:
@@ -95,17 +112,16 @@ def require_version_on_form(instance: Model, name: str, exclude: Collection[str]
     """Stop a form that edits a row without its version: its save would always look current."""
     if instance._state.adding or overwriting() or (form := validating_form(instance)) is None:
         return
-    field = form.fields.get(name)
-    if field and not field.disabled and (name not in (exclude or ()) or name in form.errors):
-        return
     enabled = {
         key: field
         for key, field in form.fields.items()
         if not field.disabled and not isinstance(field, InlineForeignKeyField)
     }
-    if any(isinstance(field, CarriesVersion) for field in enabled.values()):
+    if name in form.errors or any(isinstance(field, CarriesVersion) for field in enabled.values()):
         return
-    if guards_any(type(instance), enabled):
+    if (name in enabled and name not in (exclude or ())) or has_assigned_version(instance, name):
+        _check_row(form, name)
+    elif guards_any(type(instance), enabled):
         raise ImproperlyConfigured(
             f"{type(form).__name__} edits an existing {instance._meta.label} without its version, "
             "so it would overwrite whatever was saved after it was shown. Add "

@@ -1,3 +1,6 @@
+from django.contrib.auth.models import AbstractUser
+from django.contrib.contenttypes.fields import GenericForeignKey
+from django.contrib.contenttypes.models import ContentType
 from django.db import models
 
 from django_locking.models import VersionedModel, VersionField
@@ -47,3 +50,22 @@ class Note(models.Model):
 
     def __str__(self):
         return self.text
+
+
+class Bundle(Product):
+    pieces = models.IntegerField(default=1)
+
+
+class Remark(VersionedModel):
+    content_type = models.ForeignKey(ContentType, models.CASCADE, related_name="+")
+    object_id = models.BigIntegerField()
+    about = GenericForeignKey()
+    text = models.CharField(max_length=50)
+
+    def __str__(self):
+        return self.text
+
+
+class Member(AbstractUser, VersionedModel):
+    groups = models.ManyToManyField("auth.Group", blank=True, related_name="+")
+    user_permissions = models.ManyToManyField("auth.Permission", blank=True, related_name="+")

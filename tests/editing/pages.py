@@ -54,5 +54,5 @@ class Page(HTMLParser):
         data = {**self.inputs, **({button: "1"} if button else {}), **(changes or {}), **more}
         data = {name: value for name, value in data.items() if value is not None}
         response = self.client.post(self.url, data)
-        assert response.status_code in (200, 302)
+        assert response.status_code in (200, 302, 409)
         return Page(self.client, self.url, response)

@@ -40,6 +40,7 @@ def form(base=forms.ModelForm):
         ((admin.ModelAdmin,), {"form": form()}, ["E201"]),
         ((admin.ModelAdmin, VersionedAdminMixin), {"fields": ["name"]}, ["E201"]),
         ((admin.ModelAdmin,), {"list_editable": ["price"]}, ["E202"]),
+        ((admin.ModelAdmin,), {"list_editable": ["price", "version"]}, ["E205"]),
         ((admin.ModelAdmin,), {"inlines": [inline(admin.TabularInline)]}, ["E203"]),
         ((admin.ModelAdmin,), {"inlines": [inline(VersionedTabularInline)]}, []),
         ((VersionedAdmin,), {"fields": ["name"], "inlines": [inline(admin.TabularInline)]}, []),

@@ -2,7 +2,9 @@ import pytest
 from django import forms
 from django.core.exceptions import ImproperlyConfigured
 from django.core.files.uploadedfile import SimpleUploadedFile
-from django.http import HttpResponse
+from django.http import HttpResponse, QueryDict
+from django.utils import translation
+from django.utils.http import urlencode
 from django.views.generic import UpdateView
 
 from django_locking import StaleObjectError, allow_overwrite
@@ -178,3 +180,107 @@ def test_a_form_shown_again_after_a_refused_save_stays_stale(product):
         form.save()
     product.refresh_from_db()
     assert not Form(shown(form), instance=product).is_valid()
+
+
+@pytest.mark.parametrize(("seen", "valid"), [(2, True), (1, False)])
+def test_a_view_may_assign_the_version_and_leave_it_off_the_form(product, seen, valid):
+    Product.objects.update(price=40)
+    product = Product.objects.defer("name").get()
+    product.version = str(seen)
+    form = plain("name")({"name": "Pot"}, instance=product)
+    assert (form.is_valid(), form.has_error("__all__", "conflict")) == (valid, not valid)
+
+
+@pytest.mark.parametrize("assigned", [False, True])
+def test_a_version_that_a_refresh_brought_does_not_pass_for_an_assigned_one(product, assigned):
+    if assigned:
+        product.version = 1
+        Product.objects.update(price=40)
+    product.refresh_from_db()
+    with pytest.raises(ImproperlyConfigured):
+        plain("name")({"name": "Pot"}, instance=product).is_valid()
+
+
+def test_a_disabled_version_field_does_not_pass_for_an_assigned_one(product):
+    form = plain("name", "version")({"name": "Pot"}, instance=product)
+    form.fields["version"].disabled = True
+    with pytest.raises(ImproperlyConfigured):
+        form.is_valid()
+
+
+@pytest.mark.parametrize(("seen", "valid"), [(2, True), (1, False)])
+def test_a_version_field_of_the_forms_own_gives_a_form_error(product, seen, valid):
+    class Form(plain("name", "version")):
+        version = forms.IntegerField(widget=forms.HiddenInput)
+
+    Product.objects.update(price=40)
+    form = Form({"name": "Pot", "version": seen}, instance=Product.objects.get())
+    assert (form.is_valid(), form.has_error("__all__", "conflict")) == (valid, not valid)
+
+
+@pytest.mark.parametrize("moved", [False, True])
+def test_a_plain_formset_refuses_an_edit_of_a_row_that_left_it(product, moved):
+    FormSet = forms.inlineformset_factory(Product, Variant, fields="__all__", extra=0)
+    data = shown(FormSet(instance=product)) | {"variant_set-0-stock": "1"}
+    red = Variant.objects.filter(colour="Red")
+    red.update(product=Product.objects.create(name="Pot")) if moved else red.delete()
+    formset = FormSet(data, instance=product)
+    assert not formset.is_valid()
+    assert formset[0].has_error("__all__", "conflict")
+
+
+def test_the_update_view_shows_what_was_typed_into_a_deleted_row(mine, product):
+    page = mine(f"/product/{product.pk}/")
+    Product.objects.all().delete()
+    refused = page.submit(name="<My essay>")
+    assert refused.response.status_code == 409
+    assert "&lt;My essay&gt;" in refused.html
+    assert page.client.post(page.url, {"name": "Pot"}).status_code == 404
+
+
+def test_a_relation_that_the_form_adds_by_itself_is_merged(product):
+    class Form(versioned("name")):
+        notes = forms.ModelMultipleChoiceField(Note.objects.all())
+
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.initial["notes"] = list(self.instance.note_set.all())
+
+    data = shown(Form(instance=product))
+    Note.objects.create(product=product, text="Theirs")
+    form = Form(data | {"notes": [data["notes"]]}, instance=product)
+    assert not form.is_valid()
+    assert len(form["notes"].value()) == 2
+
+
+def test_localized_input_is_merged_and_saved(product, settings):
+    settings.USE_THOUSAND_SEPARATOR = True
+    Form = versioned("name", "price", "launch", localized_fields="__all__")
+    with translation.override("de"):
+        data = shown(Form(instance=product)) | {"name": "Mine"}
+        Product.objects.update(price="1234.50")
+        form = Form(data, instance=Product.objects.get())
+        assert not form.is_valid()
+        assert [change.kind for change in form.conflict.changes] == ["kept", "updated"]
+        assert Form(shown(form), instance=Product.objects.get()).save().price == 1234.5
+
+
+@pytest.mark.parametrize("widget", [forms.RadioSelect, forms.Select])
+def test_widgets_with_several_inputs_are_merged(product, labels, widget):
+    widgets = {"brand": widget, "tags": forms.CheckboxSelectMultiple}
+    widgets["launch"] = forms.SelectDateWidget(years=[2030, 2031])
+    Form = versioned("name", "brand", "tags", "launch", widgets=widgets)
+
+    def inputs(form):
+        return QueryDict(urlencode(Page(None, None, HttpResponse(str(form))).inputs, doseq=True))
+
+    midnight = product.launch.replace(hour=16, minute=0, second=0, microsecond=0)
+    Product.objects.update(launch=midnight)
+    data = inputs(Form(instance=Product.objects.get()))
+    Product.objects.update(brand=labels["Bolt"], launch=midnight.replace(year=2031))
+    product.tags.add(labels["Crane"])
+    form = Form(data, instance=Product.objects.get())
+    assert not form.is_valid()
+    assert {change.kind for change in form.conflict.changes} == {"updated"}
+    saved = Form(inputs(form), instance=Product.objects.get()).save()
+    assert (saved.brand.name, saved.launch.year, saved.tags.count()) == ("Bolt", 2031, 3)

@@ -1,8 +1,11 @@
 import pytest
 from django.contrib.auth.models import Group, Permission
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
 
 from tests.editing.conftest import opener
 from tests.editing.models import Note, Product, Variant
+from tests.editing.urls import NoteInline
 
 once = pytest.mark.once
 
@@ -132,3 +135,11 @@ def test_an_inline_of_a_link_table_is_merged(mine, admin_user, rival):
     assert page["User_groups-0-user"] == str(rival.pk)
     assert page.submit().saved
     assert set(Group.objects.get(name="Crew").user_set.all()) == {admin_user, rival}
+
+
+def test_rows_without_a_version_that_are_only_displayed_are_not_locked(mine, url, monkeypatch):
+    monkeypatch.setattr(NoteInline, "has_change_permission", lambda *_: False)
+    page = mine(url)
+    with CaptureQueriesContext(connection) as queries:
+        assert page.submit(name="Pot").saved
+    assert not [q for q in queries if "editing_note" in q["sql"] and "UPDATE" in q["sql"]]

@@ -1,6 +1,7 @@
 from django.contrib import admin
 from django.contrib.auth.admin import UserAdmin
 from django.contrib.auth.models import Group, User
+from django.contrib.contenttypes.admin import GenericTabularInline
 from django.urls import path
 
 from django_locking.admin import (
@@ -10,7 +11,8 @@ from django_locking.admin import (
     VersionedTabularInline,
 )
 from django_locking.forms import VersionedUpdateView
-from tests.editing.models import Label, Note, Product, Variant
+from tests.editing.admin import plain_site
+from tests.editing.models import Bundle, Label, Member, Note, Product, Remark, Variant
 
 
 class VariantInline(VersionedTabularInline):
@@ -51,6 +53,20 @@ class PlainProductAdmin(admin.ModelAdmin):
     inlines = [StackedVariantInline]
 
 
+class RemarkInline(GenericTabularInline):
+    model = Remark
+    extra = 1
+
+
+class BundleAdmin(VersionedAdmin):
+    fields = ["name", "price", "pieces", "supplier_code", "version"]
+    readonly_fields = ["supplier_code", "version"]
+    inlines = [RemarkInline]
+    list_display = ["__str__", "pieces"]
+    list_editable = ["pieces"]
+    save_as = True
+
+
 class MembershipInline(admin.TabularInline):
     model = User.groups.through
     raw_id_fields = ["user"]
@@ -66,8 +82,10 @@ site.register(User, VersionedUserAdmin)
 site.register(Group, VersionedAdmin, inlines=[MembershipInline], fields=["name"])
 site.register(Product, ProductAdmin)
 site.register(Variant, VersionedAdmin)
-plain_site = admin.AdminSite(name="plain")
+site.register(Bundle, BundleAdmin)
+site.register(Member, VersionedUserAdmin)
 plain_site.register(Product, PlainProductAdmin)
+plain_site.register(Bundle, fields=["name", "version"], inlines=[RemarkInline])
 
 update_view = VersionedUpdateView.as_view(
     model=Product, fields=["name", "price"], success_url="/", template_name="editing/form.html"

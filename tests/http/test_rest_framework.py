@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from django.core.exceptions import ImproperlyConfigured
@@ -92,6 +93,27 @@ def test_a_rival_between_the_read_and_the_write_wins(method, url, monkeypatch):
         assert send(method, tag, url).status_code == 412
     assert stored() == [("rival", 2)]
     assert not Remark.objects.exists()
+
+
+@pytest.mark.django_db(transaction=True)
+@pytest.mark.skipif(connection.vendor == "sqlite", reason="SQLite has no isolation levels")
+def test_a_rival_that_the_requests_snapshot_hides_gives_412(monkeypatch):
+    def rival():
+        Note.objects.update(text="rival")
+        connection.close()
+
+    tag = read()["ETag"]
+    monkeypatch.setitem(connection.settings_dict, "ATOMIC_REQUESTS", True)
+    with connection.cursor() as cursor:
+        scope = "CHARACTERISTICS AS" if connection.vendor == "postgresql" else ""
+        cursor.execute(f"SET SESSION {scope} TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+    with ThreadPoolExecutor() as pool:
+        monkeypatch.setattr(Notes, "after_read", lambda *args: pool.submit(rival).result())
+        try:
+            assert send("patch", tag).status_code == 412
+        finally:
+            connection.close()
+    assert stored() == [("rival", 2)]
 
 
 @pytest.mark.django_db(transaction=True)
