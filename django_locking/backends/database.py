@@ -86,9 +86,10 @@ class DatabaseBackend(Backend):
 
     def free(self, name: str, token: str) -> bool:
         # The row stays: inserting and deleting one key over and over deadlocks on InnoDB.
+        # So does the token, so that a repeat of this step matches too.
         return bool(
             self._execute(
-                "UPDATE source_lock SET revision = revision + 1, expires = 0, token = '' "
+                "UPDATE source_lock SET revision = revision + 1, expires = 0 "
                 "WHERE digest = %s AND token = %s",
                 (digest(name), token),
             ).changed

@@ -15,7 +15,7 @@ _server_defaults: dict[str, str] = {}
 
 
 def reads_from_snapshot(connection: Any) -> bool:
-    """Whether transactions run at REPEATABLE READ, where a write may rest on an old read."""
+    """Whether transactions go on seeing the data as it was at their first query."""
     level: Any = None
     if connection.vendor == "mysql":
         level = connection.isolation_level
@@ -30,7 +30,9 @@ def reads_from_snapshot(connection: Any) -> bool:
     if not level and not (level := _server_defaults.get(connection.alias)):
         ((level,),) = execute_unseen(connection, question)
         _server_defaults[connection.alias] = level
-    return bool(level.lower().startswith("repeatable"))
+    # At SERIALIZABLE, InnoDB locks what it reads; PostgreSQL keeps a snapshot.
+    levels = ("repeatable",) if connection.vendor == "mysql" else ("repeatable", "serializable")
+    return bool(level.lower().startswith(levels))
 
 
 def execute_unseen(

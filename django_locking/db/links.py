@@ -10,7 +10,6 @@ import selectors
 import sqlite3
 import time
 from contextlib import closing
-from contextvars import Context
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 from urllib.parse import quote
@@ -38,8 +37,7 @@ class SqlLink:
         self.wrapper.settings_dict.update(AUTOCOMMIT=True)
         self.configure(self.wrapper.settings_dict["OPTIONS"])
         try:
-            # In an empty context, as the caller's lost lease must not stop the set-up queries.
-            Context().run(self.wrapper.ensure_connection)
+            self.wrapper.ensure_connection()
         finally:
             if was_closed and usual.connection is not None:
                 usual.close()  # django.contrib.postgres opens it as a side effect.

@@ -52,11 +52,10 @@ class Pool(Generic[L]):
 
     def execute(self, *request: Any) -> Any:
         lane = self._lanes[threading.current_thread() is self._background.thread]
+        permit: list[None] = []
         try:
-            lane.get(timeout=self._timeout)
-        except Empty:
-            raise self._failure("every connection to it is waiting for an answer") from None
-        try:
+            # One call takes and notes it, so that a signal handler's exception can't fall between.
+            permit.extend(map(lane.get, [True], [self._timeout]))
             started, attempts = time.monotonic(), 1
             while True:
                 try:
@@ -67,8 +66,11 @@ class Pool(Generic[L]):
                         raise self._failure(f"{type(error).__name__}: {error}") from error
                     attempts += 1
                     self.close_idle()
+        except Empty:
+            raise self._failure("every connection to it is waiting for an answer") from None
         finally:
-            lane.put(None)
+            if permit:
+                lane.put(None)
 
     def _send(self, request: tuple[Any, ...]) -> Any:
         try:

@@ -3,11 +3,16 @@
 import asyncio
 from typing import Any
 
-from asgiref.sync import SyncToAsync
+from asgiref.sync import AsyncToSync, SyncToAsync
 
 
 def in_event_loop() -> bool:
     return asyncio._get_running_loop() is not None
+
+
+def has_sync_caller() -> bool:
+    """Whether this async code was called through async_to_sync(), perhaps in a transaction."""
+    return getattr(AsyncToSync.executors, "current", None) is not None
 
 
 def calling_task() -> "asyncio.Task[Any] | None":

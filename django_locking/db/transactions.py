@@ -31,7 +31,10 @@ def observers(connection: BaseDatabaseWrapper) -> dict[object, Any]:
 
 
 def once_usable(connection: BaseDatabaseWrapper, callback: Callable[[], None]) -> None:
-    """For finished(): hold back code that might query until atomic() has left its transaction."""
+    """For finished(): hold back code that might query until atomic() has left its transaction.
+
+    It then runs before the on_commit() callbacks.
+    """
     if connection.autocommit or connection.in_atomic_block or not _watch(connection).by_atomic:
         callback()
     else:
@@ -57,6 +60,17 @@ def undoes(savepoint: str | None, mark: int) -> bool:
     return savepoint is None or int(savepoint.rpartition("_x")[2]) <= mark
 
 
+def note_connected(connection: Any) -> None:
+    """To call from connection_created, for is_connecting()."""
+    connection.locking_connected = connection.connection, connection.run_on_commit
+
+
+def is_connecting(connection: Any) -> bool:
+    """Whether connect() is still running. Its last act is to replace the on_commit() list."""
+    driver, callbacks = connection.locking_connected
+    return connection.connection is not driver or connection.run_on_commit is callbacks
+
+
 def depth_of_test_case(connection: BaseDatabaseWrapper) -> int:
     """How many of the open atomic blocks are a TestCase's own."""
     return sum(block._from_testcase for block in connection.atomic_blocks)  # type: ignore[attr-defined]
@@ -75,25 +89,43 @@ class _Watch:
         self.observers: dict[object, Observer] = {}
         self.by_atomic = False
         self.held_back: list[Callable[[], None]] = []
-        wrapped = partial(self._set_autocommit, connection.set_autocommit)
-        connection.set_autocommit = wrapped  # type: ignore[method-assign]
-        for name in ("commit", "savepoint_commit"):
-            setattr(connection, name, partial(self._commit, getattr(connection, name)))
-        for name in ("rollback", "savepoint_rollback", "close"):
-            setattr(connection, name, partial(self._roll_back, name, getattr(connection, name)))
+        wrappers: dict[str, Callable[..., None]] = {
+            "set_autocommit": self._set_autocommit,
+            "commit": self._commit,
+            "rollback": self._roll_back,
+            "close": self._close,
+            "savepoint_commit": partial(self._end_savepoint, self._commit),
+            "savepoint_rollback": partial(self._end_savepoint, self._roll_back),
+        }
+        for name, wrapper in wrappers.items():
+            setattr(connection, name, partial(wrapper, getattr(connection, name)))
 
-    def _set_autocommit(self, set_autocommit: Callable[..., None], *args: Any, **kw: Any) -> None:
+    def _set_autocommit(self, original: Callable[..., None], autocommit: bool, **kw: Any) -> None:
         self.by_atomic = False
+        if self.held_back and self.connection.run_on_commit:
+            self.connection.run_on_commit.insert(0, (set(), self._catch_up, False))
         try:
-            set_autocommit(*args, **kw)
+            if autocommit and self.observers:  # This commits a manual transaction.
+                self._commit(partial(original, autocommit, **kw))
+            else:
+                original(autocommit, **kw)
         finally:
-            while self.held_back:
-                self.held_back.pop(0)()
+            self._catch_up()
 
-    def _commit(self, commit: Callable[..., None], sid: str | None = None) -> None:
-        connection, arguments = self.connection, () if sid is None else (sid,)
+    def _catch_up(self) -> None:
+        while self.held_back:
+            self.held_back.pop(0)()
+
+    def _end_savepoint(self, end: Callable[..., None], original: Any, sid: str | None) -> None:
+        if sid is None or self.connection.autocommit:  # Django makes these calls do nothing.
+            original(sid)
+        else:
+            end(partial(original, sid), sid)
+
+    def _commit(self, commit: Callable[[], None], sid: str | None = None) -> None:
+        connection = self.connection
         if not self.observers or (sid is None and connection.in_atomic_block):
-            return commit(*arguments)
+            return commit()
         # PostgreSQL answers the COMMIT of a failed transaction with a silent rollback.
         sound = connection.vendor != "postgresql" or (
             connection.connection is not None
@@ -106,7 +138,7 @@ class _Watch:
         except BaseException:
             self._abort(sid)
             raise
-        commit(*arguments)
+        commit()
         return self._finish(sid, sound)
 
     def _abort(self, sid: str | None) -> None:
@@ -121,16 +153,21 @@ class _Watch:
             with suppress(Error):
                 self.connection.close()
 
-    def _roll_back(self, name: str, roll_back: Callable[..., None], sid: str | None = None) -> None:
-        connection = self.connection
-        refused = name == "rollback" and connection.in_atomic_block
-        # close() leaves an in-memory SQLite database, and its transaction, as they are.
-        ignored = name == "close" and getattr(connection, "is_in_memory_db", bool)()
+    def _roll_back(self, roll_back: Callable[[], None], sid: str | None = None) -> None:
+        refused = sid is None and self.connection.in_atomic_block
         try:
-            roll_back(*(() if sid is None else (sid,)))
+            roll_back()
         finally:
-            if self.observers and not refused and not ignored:
+            if not refused:
                 self._finish(sid, committed=False)
+
+    def _close(self, close: Callable[[], None]) -> None:
+        try:
+            close()
+        finally:
+            # Closing leaves an in-memory SQLite database, and its transaction, as they are.
+            if self.connection.connection is None or self.connection.closed_in_transaction:
+                self._finish(None, committed=False)
 
     def _finish(self, sid: str | None, committed: bool) -> None:
         current = list(self.observers.values())

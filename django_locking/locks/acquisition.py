@@ -10,9 +10,10 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from django_locking.backends import get_backend
-from django_locking.db.tasks import calling_task
+from django_locking.db.tasks import calling_task, in_event_loop
 from django_locking.exceptions import LockBackendError, LockError, LockTimeout
 from django_locking.locks import events
+from django_locking.locks.context import blocks
 from django_locking.locks.grant import Grant
 from django_locking.locks.keeper import keeper
 from django_locking.locks.lease import Lease
@@ -49,12 +50,13 @@ class Acquisition:
     ) -> None:
         self._options = options
         self._backend = get_backend(options.backend)
-        self._lease = Lease(names)
+        self.lease = Lease(names)
         self._pending: Grant | None = None
         self._woken = False
         # Tasks share threads, so sync code that runs for a task belongs to that task.
         task, thread = calling_task(), threading.current_thread()
         self._owner = owner or task or thread
+        self._thread = None if in_event_loop() else thread
         label = thread.name if task is None else task.get_name()
         self._terms, self._text = _describe(options, os.getpid(), label)
 
@@ -65,7 +67,7 @@ class Acquisition:
         except BaseException as error:
             self._abandon(error)
             raise
-        return self._lease
+        return self.lease
 
     async def arun(self) -> Lease:
         steps = self._steps()
@@ -76,16 +78,16 @@ class Acquisition:
             cause = error
             await offload(lambda: self._abandon(cause))
             raise
-        return self._lease
+        return self.lease
 
     def _steps(self) -> Iterator[Pause]:
         """Talks to the store, and yields whenever the caller should pause."""
-        lease, options, backend, grants = self._lease, self._options, self._backend, keeper()
+        lease, options, backend, grants = self.lease, self._options, self._backend, keeper()
         began = time.monotonic()
         # Everyone takes names in one order, so that two lists can't deadlock.
         for name in sorted(lease.names):
             key = to_key(name)
-            if grant := grants.reenter(backend, key, self._owner, lease):
+            if (grant := self._own_grant(key)) and grants.share(grant, lease):
                 lease._grants.append(grant)
                 self._allow_reentry(grant)
                 continue
@@ -114,6 +116,23 @@ class Acquisition:
             grant.check()  # An early name may have been lost during the wait for a later one.
             grant.min_hold = max(grant.min_hold, options.min_hold)
 
+    def _own_grant(self, key: str) -> Grant | None:
+        """The grant of this name that the caller may re-enter."""
+        grant = keeper().owned(self._backend, key, self._owner)
+        if grant is None and self._owner is not self._thread and self._thread is not None:
+            # Under ASGI, sync middleware and its view share a thread but not a task.
+            around = (each.lease for each in blocks() if each.lease._thread is self._thread)
+            found = (each for lease in around for each in lease._grants if each.key == key)
+            grant = next((each for each in found if each.backend is self._backend), None)
+        if grant is None or grant.is_lost():
+            return None
+        leases = [user for user in list(grant.users) if isinstance(user, Lease)]
+        if any(lease._thread not in (None, self._thread) for lease in leases):
+            return None  # A call that this task gave up on is still inside the block.
+        if not leases and grant.min_hold and not self._options.wait:
+            return None  # It has had its run; only a transaction keeps it from resting.
+        return grant
+
     def _allow_reentry(self, grant: Grant) -> None:
         held, wanted = grant.terms.limit, self._options.limit
         if error := disagreement(grant.name, wanted, held):
@@ -128,8 +147,8 @@ class Acquisition:
 
     def _abandon(self, error: BaseException) -> None:
         pending = self._pending
-        for grant in (*self._lease._grants, pending):
-            if grant is not None and grant.users == {self._lease}:
+        for grant in (*self.lease._grants, pending):
+            if grant is not None and grant.users == {self.lease}:
                 grant.min_hold = 0  # No work ran under it.
         try:
             if pending is not None and isinstance(error, LockBackendError):
@@ -137,4 +156,4 @@ class Acquisition:
             elif pending is not None:
                 keeper().end(pending)
         finally:
-            self._lease._end(succeeded=False)
+            self.lease._end(succeeded=False)

@@ -7,10 +7,13 @@ import os
 import re
 import string
 import sys
+import threading
+import weakref
 from collections.abc import Callable, Coroutine, Iterable
 from contextlib import AsyncExitStack, ExitStack
 from functools import wraps
-from types import TracebackType
+from itertools import chain
+from types import FrameType, TracebackType
 from typing import Any, ParamSpec, Protocol, TypeAlias, TypeVar, cast, overload
 
 from asgiref.sync import iscoroutinefunction
@@ -20,14 +23,14 @@ from django.db import DEFAULT_DB_ALIAS, connections
 from django_locking.db.tasks import in_event_loop
 from django_locking.durations import Duration, seconds
 from django_locking.exceptions import LockTimeout
-from django_locking.locks import guard
+from django_locking.locks import context
 from django_locking.locks.acquisition import Acquisition, Options
 from django_locking.locks.block import Block
 from django_locking.locks.lease import Lease
 from django_locking.locks.ledger import FOREVER, SHARED
 from django_locking.locks.transaction import (
-    become_sqlite_writer,
     check_at_commit,
+    longest_wait,
     open_transactions,
 )
 
@@ -47,7 +50,7 @@ class Lock:
     def __init__(self, names: tuple[str, ...], options: Options) -> None:
         self.names = names
         self._options = options
-        self._blocks: list[Block] = []
+        self._blocks: dict[Block, FrameType] = {}  # With the frame that entered each.
 
     def __repr__(self) -> str:
         return f"<Lock {', '.join(map(repr, self.names))} on {self._options.backend!r}>"
@@ -55,7 +58,7 @@ class Lock:
     def acquire(self) -> Lease:
         """Take the lock; the caller must release() the lease. Prefer a `with` block."""
         self._refuse_atomic()
-        lease = self._acquire()
+        lease = self._acquire(for_block=False)
         for grant in lease._grants:
             check_at_commit(grant)
         return lease
@@ -65,47 +68,59 @@ class Lock:
         return await Acquisition(self.names, self._options).arun()
 
     def __enter__(self) -> Lease:
-        block = Block(self, self._acquire())
+        block = Block(self._acquire(for_block=True))
         block.enter(self._options.database)
-        self._blocks.append(block)
+        self._blocks[block] = sys._getframe(1)
         return block.lease
 
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._ending_block().exit(error)
+        self._ending_block(sys._getframe(1)).exit(error)
 
     async def __aenter__(self) -> Lease:
+        frame = sys._getframe(1)
         acquisition = Acquisition(self.names, self._options)
-        block = await Block.aenter(self, acquisition, self._options.database)
-        self._blocks.append(block)
+        acquisition.lease._lock = weakref.ref(self)
+        block = await Block.aenter(acquisition, self._options.database)
+        self._blocks[block] = frame
         return block.lease
 
     async def __aexit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        await self._ending_block().aexit(error)
+        await self._ending_block(sys._getframe(1)).aexit(error)
 
     def __call__(self, function: F) -> F:
         """Run each call under the lock, with the call's arguments filled into the name."""
         return cast(F, self._decorate(function, skip_if_busy=False))
 
-    def _acquire(self) -> Lease:
+    def _acquire(self, *, for_block: bool) -> Lease:
         if in_event_loop() and not os.environ.get("DJANGO_ALLOW_ASYNC_UNSAFE"):
             raise SynchronousOnlyOperation(
                 "This would block the event loop. In async code, use `async with lock(...)` or "
                 "`await lock(...).aacquire()`."
             )
-        transactions = open_transactions()
+        options, transactions = self._options, open_transactions(manual=not for_block)
         for transaction in transactions:
-            become_sqlite_writer(transaction, self.names[0])
-        lease = Acquisition(self.names, self._options).run()
+            if (longest := longest_wait(transaction, self.names[0])) < options.wait:
+                options = options._replace(wait=longest)
+        acquisition = Acquisition(self.names, options)
+        lease = acquisition.lease
+        if for_block:
+            lease._lock, lease._thread = weakref.ref(self), threading.current_thread()
         try:
+            acquisition.run()
             for transaction in transactions:
                 for grant in lease._grants:
                     transaction.keep(grant)
-        except BaseException:
+        except BaseException as error:
             lease._end(succeeded=False)
+            if isinstance(error, LockTimeout) and options is not self._options:
+                error.add_note(
+                    "The wait was cut short: an open SQLite transaction keeps the holder from "
+                    "writing. Take the lock outside the transaction."
+                )
             raise
         return lease
 
@@ -113,16 +128,20 @@ class Lock:
         if self._options.database is not None:
             raise ValueError("atomic=True needs a block: use `with lock(...)` or the decorator.")
 
-    def _ending_block(self) -> Block:
-        for block in guard.open_blocks():
-            if block.lock is self and not block.over:
-                break
-        else:  # Left in another context than it was entered in, as by an async generator.
-            if len(self._blocks) != 1:
+    def _ending_block(self, frame: FrameType) -> Block:
+        blocks = self._blocks.copy()
+        if len(blocks) == 1:
+            (block,) = blocks
+        else:
+            # A `with` ends in the frame that began it, even if a generator is closed by another
+            # task. An ExitStack does not, but stays in its context.
+            same_frame = (each for each in reversed(blocks) if blocks[each] is frame)
+            same_context = (each for each in context.blocks() if each in blocks)
+            if (found := next(chain(same_frame, same_context), None)) is None:
                 raise RuntimeError(f"{self!r} was not entered in this thread or task.")
-            block = self._blocks[0]
-        self._blocks.remove(block)
-        return cast(Block, block)
+            block = found
+        del self._blocks[block]
+        return block
 
     def _decorate(self, function: Callable[..., Any], skip_if_busy: bool) -> Callable[..., Any]:
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):

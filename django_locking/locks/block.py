@@ -1,7 +1,7 @@
 """The run of one `with` block: its lease, and with `atomic=True` its transaction."""
 
+import asyncio
 import sys
-from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
 from typing import Any
@@ -12,9 +12,8 @@ from django.db import OperationalError, connections, transaction
 from django_locking.db.conflicts import is_sqlite_busy
 from django_locking.db.isolation import SQLITE_ADVICE
 from django_locking.exceptions import LockError
-from django_locking.locks import fencing, guard
+from django_locking.locks import context, fencing
 from django_locking.locks.acquisition import Acquisition
-from django_locking.locks.grant import Grant
 from django_locking.locks.lease import Lease
 from django_locking.locks.offload import offload, to_the_end
 from django_locking.locks.transaction import Transaction
@@ -22,16 +21,17 @@ from django_locking.locks.transaction import Transaction
 
 class Block:
     outer: "Block | None" = None
+    task: "asyncio.Task[Any] | None" = None  # Of an async block.
     over = False
     _atomic: transaction.Atomic | None = None
     _thread: AsyncExitStack | None = None
 
-    def __init__(self, lock: object, lease: Lease) -> None:
-        self.lock, self.lease = lock, lease
+    def __init__(self, lease: Lease) -> None:
+        self.lease = lease
 
-    def grants(self) -> Iterable[Grant]:
-        lease = self.lease
-        return () if lease._released or lease._grants[0].inherited else lease._grants
+    @property
+    def is_atomic(self) -> bool:
+        return self._atomic is not None
 
     def enter(self, database: str | None) -> None:
         try:
@@ -47,10 +47,11 @@ class Block:
         self._end(error)
 
     @classmethod
-    async def aenter(cls, lock: object, acquisition: Acquisition, database: str | None) -> "Block":
+    async def aenter(cls, acquisition: Acquisition, database: str | None) -> "Block":
         # Asked before the wait, as Django's sync thread may be stuck behind this very lock.
         joins = database is not None and await _in_transaction()
-        block = cls(lock, await acquisition.arun())
+        block = cls(await acquisition.arun())
+        block.task = asyncio.current_task()
         try:
             if database is not None:
                 if not joins:
@@ -84,15 +85,15 @@ class Block:
         await stack.enter_async_context(ThreadSensitiveContext(executor=executor))
 
     def _guard(self) -> None:
-        self.outer = next((block for block in guard.open_blocks() if not block.over), None)
-        guard.innermost.set(self)
+        self.outer = next((block for block in context.blocks() if not block.over), None)
+        context.innermost.set(self)
 
     def _unguard(self) -> None:
         self.over = True
-        block: Any = guard.innermost.get()
+        block = context.innermost.get()
         while block is not None and block.over:
             block = block.outer
-        guard.innermost.set(block)
+        context.innermost.set(block)
 
     def _begin(self, database: str, shared: bool = False) -> None:
         connection, grants = connections[database], self.lease._grants
@@ -136,7 +137,7 @@ def _in_transaction() -> bool:
 
 
 def _refuse_interleaving(connection: Any, name: str) -> None:
-    ours = set(guard.open_blocks())
+    ours = set(context.blocks())
     for atomic in connection.atomic_blocks:
         if (block := atomic.__dict__.get("locking_block")) and block not in ours:
             raise LockError(

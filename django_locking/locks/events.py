@@ -6,6 +6,7 @@ from typing import Any
 from django.dispatch import Signal
 
 from django_locking import signals
+from django_locking.locks.context import innermost
 
 logger = logging.getLogger("django_locking")
 
@@ -19,8 +20,12 @@ class Event:
 
     def emit(self, backend: str, name: str, **facts: Any) -> None:
         record = {"name": name, "backend": backend, **facts}
-        logger.log(self._level, self._message, record, extra={"lock": record})
-        self._signal.send_robust(backend, name=name, **facts)
+        outside = innermost.set(None)  # A lost lease must not stop the queries that record it.
+        try:
+            logger.log(self._level, self._message, record, extra={"lock": record})
+            self._signal.send_robust(backend, name=name, **facts)
+        finally:
+            innermost.reset(outside)
 
 
 acquired = Event(

@@ -29,7 +29,9 @@ class FenceTable:
             "source_lock_fence",
             values={"digest": "%s", "fence": "%s", "since": channel.now},
             changes={"since": "{new[since]}", "fence": "{new[fence]}"},
-            when="{old[fence]} <= {new[fence]}",
+            # A needless rewrite would fail a fellow holder's check under a PostgreSQL snapshot.
+            when="({old[fence]} < {new[fence]} OR {old[fence]} = {new[fence]} "
+            "AND {old[since]} < {new[since]} - 3600000000)",
             returning="fence",
         )
 

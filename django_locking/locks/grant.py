@@ -44,7 +44,7 @@ class Grant:
         self.token = os.urandom(12).hex()
         self.pid = os.getpid()
         self._losing = threading.Lock()
-        self.users: set[object] = set()  # The leases and transactions that keep it.
+        self.users: set[object] = set()  # The leases, transactions and queries that keep it.
 
     @property
     def inherited(self) -> bool:
@@ -83,7 +83,7 @@ class Grant:
     def error(self, reason: str) -> LockLost:
         return LockLost(
             f"The lease on lock {self.name!r} is lost: {reason}. Someone else may hold the lock "
-            "now, so stop this work; take the lock again to repeat it.",
+            "now. Stop this work, and check what it has committed before you repeat it.",
             name=self.name,
             fence=self.fence,
         )
@@ -103,7 +103,8 @@ class Grant:
         """Renew it wherever in the record it stands."""
 
         def extend(ledger: Ledger) -> float | None:
-            if (claim := ledger.holders.get(self.token)) is None:
+            claim = ledger.holders.get(self.token)
+            if claim is None or not claim.terms.ttl:
                 return None
             expires = ledger.now + micros(self.span(ledger.asked))
             ledger.put(claim._replace(expires=max(claim.expires, expires)))

@@ -1,59 +1,73 @@
 """A query inside a block needs a good lease, and ties its transaction to that lease."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextvars import ContextVar
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any
 
 from django.db import OperationalError
 
 from django_locking.db import transactions
 from django_locking.db.conflicts import is_sqlite_busy
 from django_locking.db.isolation import SQLITE_ADVICE, reads_from_snapshot
+from django_locking.db.tasks import calling_task
+from django_locking.locks.context import blocks, innermost
 from django_locking.locks.grant import Grant
+from django_locking.locks.keeper import keeper
 from django_locking.locks.transaction import FirstQuery, Transaction
 
-
-class Guarded(Protocol):
-    """A block that is being run, linked to the one around it."""
-
-    outer: Any
-
-    def grants(self) -> Iterable[Grant]: ...
-
-
-innermost: ContextVar[Guarded | None] = ContextVar("django_locking.block", default=None)
-
-
-def open_blocks() -> Iterator[Any]:
-    block = innermost.get()
-    while block is not None:
-        yield block
-        block = block.outer
+ALWAYS_ALLOWED = ("ROLLBACK", "RELEASE SAVEPOINT", "SAVEPOINT")
 
 
 def _guard_query(
     execute: Callable[..., Any], sql: Any, params: Any, many: bool, context: dict[str, Any]
 ) -> Any:
-    connection, block = context["connection"], innermost.get()
-    if block is None and (connection.autocommit or not _notes_queries(connection)):
+    connection = context["connection"]
+    if (
+        (innermost.get() is None and (connection.autocommit or not _notes_queries(connection)))
+        or (isinstance(sql, str) and sql.startswith(ALWAYS_ALLOWED))
+        # An error there would leave the connection open without its settings.
+        or transactions.is_connecting(connection)
+    ):
         return execute(sql, params, many, context)
-    if isinstance(sql, str) and sql.startswith(("ROLLBACK", "RELEASE SAVEPOINT", "SAVEPOINT")):
-        return execute(sql, params, many, context)
-    grants = [grant for block in open_blocks() for grant in block.grants()]
-    for grant in grants:
-        grant.check()
-    if not connection.autocommit:
-        if grants and (transaction := Transaction.of(connection)):
-            for grant in grants:
-                transaction.depend_on(grant)
-        if _notes_queries(connection) and not transactions.depth_of_test_case(connection):
-            transactions.observers(connection).setdefault(FirstQuery, FirstQuery())
+    query = object()
+    kept: list[Grant] = []
     try:
+        grants = _good_grants(query, kept)
+        if not connection.autocommit:
+            if grants and (transaction := Transaction.of(connection)):
+                for grant in grants:
+                    transaction.depend_on(grant)
+            if _notes_queries(connection) and not transactions.depth_of_test_case(connection):
+                transactions.observers(connection).setdefault(FirstQuery, FirstQuery())
         return execute(sql, params, many, context)
     except OperationalError as error:
-        if grants and is_sqlite_busy(error):
+        if innermost.get() is not None and is_sqlite_busy(error):
             error.add_note(SQLITE_ADVICE)
         raise
+    finally:
+        for grant in kept:
+            keeper().leave(grant, query)
+
+
+def _good_grants(query: object, kept: list[Grant]) -> list[Grant]:
+    """The grants that a query runs under. Those of async blocks are `kept` until it returns.
+
+    Cancelling a task ends its block, but not a sync_to_async() call that is already running.
+    """
+    grants: list[Grant] = []
+    for block in blocks():
+        lease = block.lease
+        if lease._grants[0].inherited:
+            continue
+        if block.task is not None:
+            if not lease._released:
+                kept += [grant for grant in lease._grants if keeper().share(grant, query)]
+            if block.over and (task := calling_task()) and (task is block.task or task.done()):
+                raise lease._grants[0].error("its block ended, by a cancellation, during this call")
+        if not lease._released:
+            grants += lease._grants
+    for grant in grants:
+        grant.check()
+    return grants
 
 
 def _notes_queries(connection: Any) -> bool:
@@ -65,7 +79,10 @@ def _notes_queries(connection: Any) -> bool:
 
 
 def install(connection: Any, **kwargs: Any) -> None:
-    """Receives connection_created."""
+    """Receives connection_created, and each connection that is older than the app."""
+    transactions.note_connected(connection)
+    if not kwargs:
+        connection.run_on_commit = list(connection.run_on_commit)  # It is past connecting.
     connection.locking_notes_queries = None
     if _guard_query not in connection.execute_wrappers:
         # First in the list, because execute_wrapper() pops the last when its block ends.

@@ -7,13 +7,14 @@ import os
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from multiprocessing import parent_process, util
 
 from django_locking.backends.base import Backend
 from django_locking.db.process import PerProcess, background
 from django_locking.exceptions import LockBackendError
+from django_locking.locks import events
 from django_locking.locks.grant import GONE, Grant, renewal_period
 from django_locking.locks.ledger import micros
 
@@ -22,6 +23,17 @@ logger = logging.getLogger("django_locking")
 RENEWAL_BATCH = 400
 PRUNE_EVERY = 128
 LONGEST_CLEAN_UP = 3600.0
+
+
+class User:
+    """What the keeper knows of a lease."""
+
+    _released = False
+    _lock: Callable[[], object] | None = None  # For a block, a weak reference to its Lock.
+
+    def _deserted(self) -> bool:
+        """Whether its `with` statement is gone, which holds the Lock for as long as it runs."""
+        return self._lock is not None and self._lock() is None
 
 
 class Keeper:
@@ -37,10 +49,8 @@ class Keeper:
         if parent_process() is not None:  # Such a process leaves without running atexit.
             util.Finalize(None, self._end_all_unless_threads_run, exitpriority=0)
 
-    def reenter(self, backend: Backend, key: str, owner: Hashable, user: object) -> Grant | None:
-        """The owner's own good grant of the name, now kept for `user` too."""
-        grant = self._by_owner.get((backend, key, owner))
-        return grant if grant and not grant.is_lost() and self.share(grant, user) else None
+    def owned(self, backend: Backend, key: str, owner: Hashable) -> Grant | None:
+        return self._by_owner.get((backend, key, owner))
 
     def share(self, grant: Grant, user: object) -> bool:
         with self._mutex:
@@ -49,27 +59,30 @@ class Keeper:
             return not grant.ended
 
     def add(self, grant: Grant) -> None:
-        self._by_owner[grant.backend, grant.key, grant.owner] = grant
-        self.live.add(grant)
+        with self._mutex:
+            self._by_owner[grant.backend, grant.key, grant.owner] = grant
+            self.live.add(grant)
         self._background.schedule(self._renew, min(grant.due, grant.deadline))
 
-    def leave(self, grant: Grant, user: object) -> bool:
-        """End `user`'s use. The last one frees the name, and gets True if all went well."""
-        with self._mutex:
-            grant.users.discard(user)
-            if grant.users:
-                return False
-        return self.end(grant, unless_used=True)
+    def leave(self, grant: Grant, user: object) -> None:
+        """End `user`'s use. The last one to leave frees the name."""
+        grant.users.discard(user)
+        if not grant.users:
+            self.end(grant, unless_used=True)
 
-    def end(self, grant: Grant, *, unless_used: bool = False) -> bool:
-        lost = bool(grant.fence) and grant.is_lost()
+    def _forget(self, grant: Grant) -> None:
         with self._mutex:
-            if grant.ended or (unless_used and grant.users):
-                return False
-            grant.ended = True
             self.live.discard(grant)
             if self._by_owner.get(key := (grant.backend, grant.key, grant.owner)) is grant:
                 del self._by_owner[key]
+
+    def end(self, grant: Grant, *, unless_used: bool = False) -> None:
+        lost = bool(grant.fence) and grant.is_lost()
+        with self._mutex:
+            if grant.ended or (unless_used and grant.users):
+                return
+            grant.ended = True
+        self._forget(grant)
         try:
             if not grant.free() and grant.fence and not lost:
                 grant.lose(GONE)
@@ -83,7 +96,8 @@ class Keeper:
             if self.time_to_prune(grant.backend.alias):
                 with suppress(LockBackendError):
                     grant.backend.prune()
-        return bool(grant.fence) and grant.loss is None
+        if grant.fence and grant.loss is None and events.released.wanted():
+            grant.report(events.released)
 
     def time_to_prune(self, store: object) -> bool:
         """True once in PRUNE_EVERY calls, from a random start so that short runs do their share."""
@@ -114,8 +128,11 @@ class Keeper:
         now = time.monotonic()
         due: dict[Backend, list[Grant]] = defaultdict(list)
         for grant in list(self.live):
+            self._drop_deserters(grant)
+            if grant.ended or grant.is_lost():
+                self._forget(grant)
             # Those that are nearly due come along, so that many leases make few rounds.
-            if not grant.is_lost() and now >= grant.due - renewal_period(grant.terms.ttl) / 4:
+            elif now >= grant.due - renewal_period(grant.terms.ttl) / 4:
                 due[grant.backend].append(grant)
         for backend, grants in due.items():
             try:
@@ -125,8 +142,16 @@ class Keeper:
                 failed = time.monotonic()
                 for grant in grants:
                     grant.due = max(grant.due, failed + min(grant.terms.ttl / 10, 1))
-        times = [min(each.due, each.deadline) for each in list(self.live) if each.loss is None]
+        times = [min(each.due, each.deadline) for each in list(self.live)]
         self._background.schedule(self._renew, min(times, default=math.inf))
+
+    def _drop_deserters(self, grant: Grant) -> None:
+        """A signal handler's exception can strike where no `finally` covers a lease."""
+        for user in list(grant.users):
+            if isinstance(user, User) and user._deserted():
+                user._released = True
+                grant.users.discard(user)
+        self.leave(grant, None)
 
     def _end_all(self) -> None:
         if self._pid != os.getpid():
@@ -139,7 +164,7 @@ class Keeper:
                 if grant.backend not in down:
                     grant.free()
             except LockBackendError as error:
-                logger.warning("Locks on %r stay until they expire: %s", grant.backend.alias, error)
+                logger.warning("Could not free locks on %r at exit: %s", grant.backend.alias, error)
                 down.add(grant.backend)
 
     def _end_all_unless_threads_run(self) -> None:
@@ -152,8 +177,9 @@ def _renew_together(backend: Backend, grants: list[Grant]) -> None:
     by_span: dict[float, list[Grant]] = defaultdict(list)
     alone: list[Grant] = []
     for grant in grants:
-        # Only an exclusive grant is sure to be the latest of its name, which extend() needs.
-        (by_span[grant.span(now)] if grant.terms.limit == 1 else alone).append(grant)
+        # extend() reaches only a name's latest grant, and can't tell if that is resting.
+        plain = grant.terms.limit == 1 and not grant.min_hold
+        (by_span[grant.span(now)] if plain else alone).append(grant)
     for span, alike in by_span.items():
         for start in range(0, len(alike), RENEWAL_BATCH):
             batch = [grant for grant in alike[start : start + RENEWAL_BATCH] if not grant.ended]

@@ -1,21 +1,26 @@
 """What the holder of a lock has in hand."""
 
+from functools import partial
+
+from asgiref.sync import sync_to_async
 from django.utils.asyncio import async_unsafe
 
-from django_locking.locks import events, transaction
+from django_locking.db.tasks import has_sync_caller
+from django_locking.locks import transaction
+from django_locking.locks.context import blocks
 from django_locking.locks.grant import Grant
-from django_locking.locks.keeper import keeper
-from django_locking.locks.offload import offload
+from django_locking.locks.keeper import User, keeper
+from django_locking.locks.offload import offload, to_the_end
 
 
-class Lease:
+class Lease(User):
     """One acquisition of a lock, of all its names if it has several."""
 
     def __init__(self, names: tuple[str, ...]) -> None:
         self.name = names[0]
         self.names = names
         self._grants: list[Grant] = []
-        self._released = False
+        self._thread: object = None  # The thread that is inside its sync block.
 
     def __repr__(self) -> str:
         return f"<Lease {self.fences!r}>"
@@ -50,7 +55,11 @@ class Lease:
             self._end(succeeded=True)
 
     async def arelease(self) -> None:
-        await offload(self.release)
+        try:
+            if has_sync_caller() or any(block.is_atomic for block in blocks()):
+                await to_the_end(sync_to_async(transaction.join_open_transactions)(self._grants))
+        finally:
+            await offload(partial(self._end, succeeded=True))
 
     def _end(self, *, succeeded: bool) -> None:
         """After a failure the loss goes unraised, so that it never replaces the caller's error."""
@@ -64,8 +73,7 @@ class Lease:
             try:
                 if succeeded and len(grant.users) > 1:
                     transaction.check_at_commit(grant)
-                if leave(grant, self) and events.released.wanted():
-                    grant.report(events.released)
+                leave(grant, self)
             except BaseException as error:  # The other names must be freed all the same.
                 interruption = error
         if interruption is not None:

@@ -1,7 +1,8 @@
 """A transaction keeps the locks that it ran under, and commits only while they are good."""
 
+import math
 import time
-from functools import partial
+from typing import Any
 
 from django.db import OperationalError, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
@@ -9,8 +10,8 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django_locking.db import transactions
 from django_locking.db.conflicts import is_sqlite_busy
 from django_locking.db.isolation import SQLITE_ADVICE, execute_unseen
-from django_locking.exceptions import LockError, LockTimeout
-from django_locking.locks import events, fencing
+from django_locking.exceptions import LockError
+from django_locking.locks import fencing
 from django_locking.locks.grant import Grant
 from django_locking.locks.keeper import keeper
 
@@ -43,8 +44,8 @@ class Transaction(transactions.Observer):
         first_query = transactions.observers(self.connection).get(FirstQuery)
         if first_query and first_query.at < grant.granted and self.connection.vendor != "sqlite":
             raise LockError(
-                f"Lock {grant.name!r} was taken inside a REPEATABLE READ transaction that had "
-                "already run a query, so it would not see what the last holder wrote. Take the "
+                f"Lock {grant.name!r} was taken inside a REPEATABLE READ or stricter transaction "
+                "that had run a query, so it would not see what the last holder wrote. Take the "
                 "lock (all of them, as a list) before the first query, or use READ COMMITTED.",
                 name=grant.name,
             )
@@ -67,16 +68,17 @@ class Transaction(transactions.Observer):
     def finished(self, savepoint: str | None, committed: bool) -> None:
         if savepoint in (None, self.savepoint):
             transactions.observers(self.connection).pop(Transaction, None)
-            for grant in list(self.kept):
-                if not grant.inherited and keeper().leave(grant, self) and events.released.wanted():
-                    transactions.once_usable(
-                        self.connection, partial(grant.report, events.released)
-                    )
+            transactions.once_usable(self.connection, self._leave)  # Receivers may query.
         elif not committed:
             for grant, mark in list(self.checked.items()):
                 if transactions.undoes(savepoint, mark):
                     del self.checked[grant]
                     self.fenced.discard(grant)
+
+    def _leave(self) -> None:
+        for grant in list(self.kept):
+            if not grant.inherited:
+                keeper().leave(grant, self)
 
 
 class FirstQuery(transactions.Observer):
@@ -86,18 +88,20 @@ class FirstQuery(transactions.Observer):
         self.at = time.monotonic()
 
 
-def open_transactions() -> list[Transaction]:
+def open_transactions(*, manual: bool) -> list[Transaction]:
+    """With `manual`, autocommit being off counts as one, though it may not have begun yet."""
     return [
         transaction
         for connection in connections.all(initialized_only=True)
-        if connection.in_atomic_block
+        if (connection.in_atomic_block or (manual and not connection.autocommit))
+        and connection.connection is not None
         and not connection.closed_in_transaction
         and (transaction := Transaction.of(connection))
     ]
 
 
 def join_open_transactions(grants: list[Grant]) -> None:
-    for transaction in open_transactions():
+    for transaction in open_transactions(manual=True):
         for grant in grants:
             if not grant.inherited and keeper().share(grant, transaction):
                 transaction.kept.add(grant)
@@ -109,18 +113,24 @@ def check_at_commit(grant: Grant) -> None:
             user.depend_on(grant)
 
 
-def become_sqlite_writer(transaction: Transaction, name: str) -> None:
-    """A reader that waited for the lock would keep its holder from committing, so fail early."""
-    connection = transaction.connection
-    if connection.vendor == "sqlite" and FirstQuery in transactions.observers(connection):
-        try:
+def longest_wait(transaction: Transaction, name: str) -> float:
+    """On SQLite, a transaction that waits for a lock may be keeping its holder from writing."""
+    connection: Any = transaction.connection
+    if connection.vendor != "sqlite":
+        return math.inf
+    if connection.transaction_mode in (None, "DEFERRED"):
+        if FirstQuery not in transactions.observers(connection):
+            return math.inf
+        try:  # Readers would hold up the holder's commit one after another, so admit only one.
             execute_unseen(connection, "DELETE FROM source_lock_fence WHERE 0")
         except OperationalError as error:
             if is_sqlite_busy(error):
-                raise LockTimeout(
+                raise LockError(
                     f"Lock {name!r} can't be taken while another connection writes. "
                     + SQLITE_ADVICE,
                     name=name,
                 ) from error
             if "no such table" not in str(error) and "readonly" not in str(error):
                 raise
+    # Give up before the holder's own write does.
+    return float(connection.settings_dict["OPTIONS"].get("timeout", 5)) / 2

@@ -59,7 +59,7 @@ def losing_lease(name: str, *, backend: str = "default") -> Iterator[None]:
 
     def steps_then_lose(acquisition: Acquisition) -> Iterator[Any]:
         yield from steps(acquisition)
-        for grant in acquisition._lease._grants:
+        for grant in acquisition.lease._grants:
             if (grant.name, grant.backend.alias) == (name, backend):
                 force_release(name, grant.fence, backend)
 

@@ -70,6 +70,7 @@ def test_a_thousand_quick_or_interrupted_cycles_leave_nothing(lock, name, backen
 def test_use_prunes_old_rows_and_fences_still_rise():
     lock = django_locking.lock
     execute = channel_to("default", 5.0).execute
+    execute("DELETE FROM source_lock")
     with lock("old", atomic=True) as old, lock("recent", atomic=True):
         pass
     kept = lock("held").acquire()

@@ -12,7 +12,7 @@ from django.http import HttpResponse
 from django.test import Client
 from django.urls import path
 
-from django_locking import LockLost, LockTimeout, force_release
+from django_locking import LockError, LockLost, force_release
 from django_locking import lock as default_lock
 from django_locking.checks.locks import check_settings
 from django_locking.db.isolation import SQLITE_ADVICE
@@ -46,7 +46,7 @@ def send_requests(backend, each, read_first, **options):
         for _ in range(each):
             try:
                 accepted += client.get(f"/{backend}/{read_first:d}").status_code == 200
-            except LockTimeout as error:
+            except LockError as error:
                 assert SQLITE_ADVICE in str(error)
         return accepted
 

@@ -1,0 +1,306 @@
+"""Cancellations, signal handlers, receivers and manual transactions."""
+
+import asyncio
+import gc
+import random
+import signal
+import threading
+import time
+from contextlib import suppress
+
+import pytest
+from asgiref.sync import async_to_sync, sync_to_async
+from django.db import connection, transaction
+from django.http import HttpResponse
+from django.urls import path
+
+from django_locking import LockError, LockLost, LockTimeout, lock, run_once, semaphore, signals
+from django_locking.backends import get_backend
+from django_locking.db.channel import CONNECTIONS, channel_to
+from django_locking.db.links import LINKS
+from django_locking.locks.keeper import keeper
+from django_locking.locks.ledger import edit, to_key
+from django_locking.testing import lose_lease
+from django_locking.testing.contract.processes import Child
+from django_locking.testing.contract.support import (
+    in_thread,
+    is_free,
+    needs_database,
+    run_async,
+    until,
+)
+
+pytestmark = needs_database
+
+
+def only_on(*vendors):
+    if connection.vendor not in vendors:
+        pytest.skip(f"only on {' and '.join(vendors)}")
+
+
+@pytest.mark.parametrize("in_flight", [False, True])
+def test_a_sync_call_that_outlives_its_cancelled_block_overwrites_nobody(name, counter, in_flight):
+    reached, go, outcome = threading.Event(), threading.Event(), []
+
+    def stall(execute=None, *args):
+        reached.set()
+        assert go.wait(30)
+        return execute and execute(*args)
+
+    def work():
+        try:
+            if in_flight:
+                counter.read()
+                with connection.execute_wrapper(stall):
+                    counter.write(1)
+            else:
+                stall()
+                counter.write(1)
+        except LockLost as error:
+            outcome.append(error)
+
+    async def view():
+        async with lock(name):
+            await sync_to_async(work)()
+
+    async def main():
+        task = asyncio.create_task(view())
+        await asyncio.to_thread(reached.wait)
+        task.cancel()
+        with suppress(asyncio.CancelledError):
+            await task
+        free = await asyncio.to_thread(is_free, lock, name)
+        go.set()
+        return free
+
+    assert run_async(main()) is not in_flight
+    assert (counter.read(), len(outcome)) == ((1, 0) if in_flight else (0, 1))
+    assert is_free(lock, name)
+
+
+def test_a_task_does_not_reenter_a_block_that_its_abandoned_call_is_still_in(name):
+    inside, leave = threading.Event(), threading.Event()
+
+    @sync_to_async(thread_sensitive=False)
+    def work():
+        with lock(name, wait=0):
+            inside.set()
+            leave.wait(5)
+
+    async def main():
+        cancel = asyncio.current_task().cancel
+        watcher = asyncio.ensure_future(asyncio.to_thread(inside.wait))
+        watcher.add_done_callback(lambda _: cancel())
+        with suppress(asyncio.CancelledError):
+            await work()
+        with pytest.raises(LockTimeout):
+            await work()
+        leave.set()
+
+    run_async(main())
+
+
+def test_a_lost_lease_does_not_stop_a_connections_set_up(name, counter):
+    only_on("mysql")
+    connection.close()
+    with pytest.raises(LockLost), lock(name) as lease:
+        lose_lease(lease)
+        counter.read()
+    with connection.cursor() as cursor:
+        cursor.execute("SELECT @@tx_isolation")
+        assert cursor.fetchone() == ("READ-COMMITTED",)
+
+
+def test_a_lease_released_in_a_manual_transaction_is_kept_until_autocommit_returns(name, counter):
+    transaction.set_autocommit(False)
+    try:
+        lease = lock(name).acquire()
+        counter.add_one()
+        lease.release()
+        assert not is_free(lock, name)
+        if connection.vendor == "postgresql":
+            transaction.commit()
+    finally:
+        transaction.set_autocommit(True)
+    assert is_free(lock, name)
+
+
+def test_a_lease_released_by_async_code_is_kept_by_the_outer_transaction(name):
+    async def work():
+        lease = await lock(name).aacquire()
+        await lease.arelease()
+
+    with transaction.atomic():
+        async_to_sync(work)()
+        assert not is_free(lock, name)
+
+
+def test_savepoint_calls_outside_a_transaction_still_do_nothing(name):
+    with transaction.atomic(), lock(name):
+        transaction.savepoint_commit(connection.savepoint())
+    transaction.savepoint_commit(None)
+    transaction.savepoint_rollback(None)
+    assert is_free(lock, name)
+
+
+@pytest.mark.parametrize("atomic", [False, True])
+def test_a_receiver_can_record_a_loss_in_the_database(name, counter, atomic):
+    def audit(**facts):
+        counter.add_one()
+
+    signals.lock_lost.connect(audit)
+    with pytest.raises(KeyError), lock(name, atomic=atomic) as lease:
+        edit(get_backend("default"), to_key(name), lambda it: it.drop(it.record.token))
+        if not atomic:
+            lease._grants[0].deadline = 0
+            assert lease.lost
+        raise KeyError
+    signals.lock_lost.disconnect(audit)
+    assert (connection.autocommit, in_thread(counter.read)) == (True, 1)
+
+
+def test_a_release_that_is_sent_twice_is_no_loss(name, monkeypatch):
+    link = LINKS[connection.vendor]
+    execute = link.execute
+
+    def drop_reply(*request):
+        monkeypatch.undo()
+        execute(*request)
+        raise ConnectionResetError
+
+    with lock(name) as lease:
+        monkeypatch.setattr(link, "execute", drop_reply)
+    assert not lease.lost
+
+
+@pytest.mark.parametrize("level", [3, 4], ids=["repeatable read", "serializable"])
+def test_fellow_holders_do_not_fail_each_other_under_a_snapshot(name, counter, level):
+    only_on("postgresql")
+    reading = lock(name, shared=True, atomic=True)
+
+    def work():
+        connection.settings_dict["OPTIONS"]["isolation_level"] = level
+        with reading:
+            counter.read()
+            with reading:
+                in_thread(reading(counter.read))
+        with pytest.raises(LockError, match="before the first query"), transaction.atomic():
+            counter.read()
+            reading(counter.read)()
+
+    Child(work).result()
+
+
+def middleware(get_response):
+    return lock("around the view")(lambda request: get_response(request))
+
+
+urlpatterns = [path("", lock("around the view", wait=0)(lambda request: HttpResponse()))]
+
+
+def test_a_sync_view_reenters_its_middlewares_lock_under_asgi(settings, async_client):
+    settings.ROOT_URLCONF, settings.MIDDLEWARE = __name__, [f"{__name__}.middleware"]
+    assert run_async(async_client.get("/")).status_code == 200
+
+
+def test_generators_that_share_a_description_each_free_their_own_place(name):
+    places = semaphore(name, 2)
+
+    async def stream():
+        async with places as lease:
+            yield lease
+
+    async def main():
+        first, second = stream(), stream()
+        leases = [await asyncio.ensure_future(anext(each)) for each in (first, second)]
+        await asyncio.ensure_future(first.aclose())
+        leases[1].check()
+        await asyncio.ensure_future(second.aclose())
+
+    run_async(main())
+    assert is_free(lock, name)
+
+
+def test_a_late_renewal_does_not_extend_a_resting_lock(name):
+    with lock(name, min_hold=5) as lease:
+        pass
+    before = get_backend("default").read(to_key(name)).expires
+    lease._grants[0].renew()
+    assert get_backend("default").read(to_key(name)).expires == before
+
+
+def test_a_job_called_twice_in_one_transaction_runs_once(name):
+    job = run_once(name, min_hold=5)(lambda: "ran")
+    with transaction.atomic():
+        assert [job(), job()] == ["ran", None]
+
+
+def test_lapsed_leases_that_nobody_releases_are_forgotten(name):
+    (grant,) = lock(name, max_hold=0.3).acquire()._grants
+    until(lambda: grant not in keeper().live and grant not in keeper()._by_owner.values())
+
+
+def test_a_time_limit_by_signal_leaks_no_lock_and_no_connection(name):
+    class TimeLimit(Exception):
+        pass
+
+    armed = []
+
+    def interrupt(*args):
+        if armed:
+            armed.clear()
+            raise TimeLimit
+
+    def work():
+        signal.signal(signal.SIGALRM, interrupt)
+        delays, limit, interrupted = random.Random(1), 0.0002, 0
+        for number in range(1000):
+            try:
+                armed.append(True)
+                signal.setitimer(signal.ITIMER_REAL, delays.uniform(1e-6, limit))
+                with lock(f"{name}:{number}", ttl=1):
+                    pass
+                armed.clear()
+                limit *= 0.9
+            except TimeLimit:
+                interrupted += 1
+                limit = min(limit * 1.1, 0.05)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        gc.collect()
+        until(lambda: not keeper().live and not keeper()._unfreed)
+        return interrupted, channel_to("default", 5.0).pool._lanes[False].qsize()
+
+    interrupted, permits = Child(work).result()
+    assert (interrupted > 100, permits) == (True, CONNECTIONS)
+
+
+def test_a_block_whose_with_statement_is_gone_is_no_longer_renewed(name):
+    def work():
+        lock(name, ttl=0.6).__enter__()
+        until(lambda: is_free(lock, name))
+
+    Child(work).result()
+
+
+def test_on_sqlite_a_waiting_transaction_gives_up_before_the_holder_does(name, counter):
+    only_on("sqlite")
+    lease = in_thread(lock(name).acquire)
+    with pytest.raises(LockTimeout) as caught, transaction.atomic():
+        counter.read()
+        lock(name, wait=None).acquire()
+    lease.release()
+    assert caught.value.wait == 2.5
+    assert "outside the transaction" in caught.value.__notes__[0]
+
+
+def test_on_sqlite_a_busy_database_does_not_skip_a_job(name, counter):
+    only_on("sqlite")
+
+    def start():
+        with pytest.raises(LockError, match="IMMEDIATE"), transaction.atomic():
+            counter.read()
+            run_once(name)(time.time)()
+
+    with transaction.atomic():
+        counter.add_one()
+        in_thread(start)
