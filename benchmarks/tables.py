@@ -34,7 +34,7 @@ def _cells(result: Result, line: Line) -> Iterator[list[str]]:
     for metric in line.samples[0]:
         measured = figure(metric, median(sample[metric] for sample in line.samples))
         ratio, spread, verdict = result.ratio(line, metric), "", ""
-        if ratio:
+        if ratio and metric != "memory":  # Both counts should be near zero.
             spread = f"{ratio.median:.2f}x"
             spread += f" ({ratio.low:.2f} to {ratio.high:.2f})" * (len(line.samples) > 1)
             if target := line.targets.get(metric):

@@ -21,6 +21,7 @@ from django_locking.db.channel import channel_to
 
 wide = partial(case, stores=STORES, wide=True)
 SECONDS = 1.0
+SHORT_TTL = 3
 
 PAST_NAMES = 1_000_000
 # The numbers n from 1 up, and keys that rise evenly through the range of digests.
@@ -130,14 +131,18 @@ def busy_semaphore(store: str) -> list[Side]:
 @wide("leases", "leases held by one process, to take and free each", rounds=1)
 def leases(store: str) -> list[Side]:
     def measure(count: int, stretch: float) -> Sample:
+        lock(NAME).acquire().release()  # Connects.
+        # The large set is held past its ttl, so that it lives by renewal.
+        hold = SHORT_TTL * (count > 100)
         started = time.perf_counter()
-        held = [lock(f"lease:{number}").acquire() for number in range(count)]
+        held = [lock(f"lease:{number}", ttl=SHORT_TTL).acquire() for number in range(count)]
+        time.sleep(hold)
         lost = sum(lease.lost for lease in held)
         for lease in held:
             lease.release()
         if lost:
             raise RuntimeError(f"{lost} leases were lost")
-        return {"time": (time.perf_counter() - started) / count}
+        return {"time": (time.perf_counter() - started - hold) / count}
 
     return [Side(f"{count:,} leases", partial(measure, count)) for count in (100, 10_000)]
 

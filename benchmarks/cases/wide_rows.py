@@ -92,14 +92,14 @@ def locked_many(count: int, store: str) -> list[Side]:
     theirs, mine = ([row.pk for row in new_rows(model, count)] for model in (Plain, Versioned))
 
     @transaction.atomic
-    def by_hand(model: Any) -> None:
-        list(model.objects.select_for_update().filter(pk__in=theirs).order_by("pk"))
+    def by_hand() -> None:
+        list(Plain.objects.select_for_update().filter(pk__in=theirs).order_by("pk"))
 
     def work() -> None:
         with Versioned.objects.locked_many(mine):
             pass
 
-    return pair(timed(partial(by_hand, Plain), count), timed(work, count))
+    return pair(timed(by_hand, count), timed(work, count))
 
 
 for size, rounds in ((10, 21), (10_000, 1)):
@@ -108,9 +108,9 @@ for size, rounds in ((10, 21), (10_000, 1)):
     wide(f"locked-many-{size}", f"locked_many() {each}", rounds=3)(partial(locked_many, size))
 
 
-@wide("long-transaction", "saves in one transaction, for each save", rounds=1)
+@wide("long-transaction", "saves in one transaction, for each save", ("sqlite",), rounds=1)
 def long_transaction(store: str) -> list[Side]:
-    # Many rows, because PostgreSQL slows down when one transaction rewrites the same row.
+    """One store is enough, as the memory in question is the client's."""
     rows = new_rows(Versioned, 10_000)
     firsts = [row.pk for row in rows[::1000]]
 

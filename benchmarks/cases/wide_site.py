@@ -5,6 +5,7 @@ import sys
 from contextlib import ExitStack
 from functools import partial
 
+from django.conf import settings
 from django.contrib.auth.models import User
 from django.test import Client
 
@@ -45,10 +46,14 @@ def panel(store: str) -> list[Side]:
 
 @case("import", "import Django's ORM and run django.setup()", ("sqlite",), rounds=5, wide=True)
 def startup(store: str) -> list[Side]:
-    def measure(apps: list[str], stretch: float) -> Sample:
-        command = [sys.executable, "-c", STARTUP.format(apps=apps)]
-        return {"time": float(subprocess.check_output(command))}
+    # Both sides run from bytecode, as when installed.
+    folder = f"{settings.DATABASES['default']['NAME']}-bytecode"
+    python = [sys.executable, "-E", "-X", f"pycache_prefix={folder}", "-c"]
 
+    def measure(apps: list[str], stretch: float) -> Sample:
+        return {"time": float(subprocess.check_output([*python, STARTUP.format(apps=apps)]))}
+
+    measure(["django_locking"], 1)  # Compiles it.
     return [
         Side("plain Django", partial(measure, [])),
         Side("with django_locking", partial(measure, ["django_locking"])),
