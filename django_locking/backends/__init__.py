@@ -51,7 +51,11 @@ def _create(alias: str) -> Backend:
     try:
         backend_class: type[Backend] = import_string(entry["BACKEND"])
     except ImportError as error:
-        raise ImproperlyConfigured(f"LOCKS[{alias!r}] can't be loaded: {error}") from error
+        raise ImproperlyConfigured(
+            f"LOCKS[{alias!r}] can't be loaded: {error}. The built-in back ends are "
+            "django_locking.backends.database.DatabaseBackend and "
+            "django_locking.backends.redis.RedisBackend."
+        ) from error
     return backend_class(alias, entry.get("OPTIONS", {}))
 
 

@@ -18,7 +18,8 @@ try:
     from django_locking.backends.redis_link import REDIS_ERRORS, RedisLink, dedicated_pool
 except ImportError as error:
     raise ImproperlyConfigured(
-        f"Redis locks need the `redis` extra of django-orm-locking (django-redis): {error}"
+        f"Redis locks need the `redis` extra of django-orm-locking ({error}). "
+        "Run `pip install django-redis`."
     ) from error
 
 # An idle Redis ends a blocking pop only on its own tick, so shorter pauses are slept instead.

@@ -4,17 +4,15 @@ import inspect
 import logging
 import math
 import os
-import re
-import string
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack, ExitStack
 from functools import wraps
 from itertools import chain
 from types import FrameType, TracebackType
-from typing import Any, ParamSpec, Protocol, TypeAlias, TypeVar, cast, overload
+from typing import Any, ParamSpec, Protocol, TypeVar, cast, overload
 
 from asgiref.sync import iscoroutinefunction
 from django.core.exceptions import SynchronousOnlyOperation
@@ -28,6 +26,7 @@ from django_locking.locks.acquisition import Acquisition, Options
 from django_locking.locks.block import Block
 from django_locking.locks.lease import Lease
 from django_locking.locks.ledger import FOREVER, SHARED
+from django_locking.locks.names import Names, checked_names, template
 from django_locking.locks.transaction import (
     check_at_commit,
     longest_wait,
@@ -39,9 +38,6 @@ logger = logging.getLogger("django_locking")
 P = ParamSpec("P")
 R = TypeVar("R")
 F = TypeVar("F", bound=Callable[..., Any])
-Names: TypeAlias = str | Iterable[str]
-
-LONGEST_NAME = 1000
 
 
 class Lock:
@@ -149,7 +145,7 @@ class Lock:
                 f"{function.__qualname__} is a generator, which would run after the lock is "
                 "released. Use a `with` block inside it."
             )
-        fill = _template(self.names, function)
+        fill = template(self.names, function)
 
         def skip(error: LockTimeout) -> None:
             if not skip_if_busy:
@@ -186,50 +182,6 @@ def _finished(result: R, function: object) -> R:
             "Put the lock's decorator directly on the `async def`."
         )
     return result
-
-
-def _template(names: tuple[str, ...], function: Callable[..., Any]) -> Callable[..., Any]:
-    """A function from a call's (args, kwargs) to the names that it locks."""
-    signature = inspect.signature(function)
-    fields = {
-        re.split(r"[.\[]", field)[0]
-        for name in names
-        for _, field, _, _ in string.Formatter().parse(name)
-        if field is not None
-    }
-    if unknown := fields - signature.parameters.keys():
-        raise ValueError(
-            f"The lock name uses {{{min(unknown)}}}, but the function's arguments are "
-            f"{list(signature.parameters)}. Write {{{{ and }}}} for plain braces."
-        )
-
-    def fill(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, ...]:
-        arguments = {}
-        if fields:
-            bound = signature.bind(*args, **kwargs)
-            bound.apply_defaults()
-            arguments = bound.arguments
-        return checked_names([name.format_map(arguments) for name in names])
-
-    return fill
-
-
-def checked_names(given: Names) -> tuple[str, ...]:
-    if isinstance(given, str):
-        names: tuple[str, ...] = (given,)
-    elif isinstance(given, Iterable) and not isinstance(given, bytes):
-        names = tuple(dict.fromkeys(given))
-    else:
-        hint = ' Give the decorator a name: @lock("name").' if callable(given) else ""
-        raise TypeError(f"A lock's name must be a str or a list of them, not {given!r}.{hint}")
-    if not names:
-        raise ValueError("A lock needs at least one name.")
-    for name in names:
-        if not isinstance(name, str):
-            raise TypeError(f"A lock's name must be a str, not {name!r}.")
-        if not 0 < len(name) <= LONGEST_NAME:
-            raise ValueError(f"A lock's name has 1 to {LONGEST_NAME} characters, not {len(name)}.")
-    return names
 
 
 def _describe(

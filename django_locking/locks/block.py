@@ -11,7 +11,7 @@ from django.db import OperationalError, connections, transaction
 
 from django_locking.db.conflicts import is_sqlite_busy
 from django_locking.db.isolation import SQLITE_ADVICE
-from django_locking.exceptions import LockError
+from django_locking.exceptions import LockBackendError, LockError
 from django_locking.locks import context, fencing
 from django_locking.locks.acquisition import Acquisition
 from django_locking.locks.lease import Lease
@@ -112,6 +112,11 @@ class Block:
             except OperationalError as error:
                 if is_sqlite_busy(error):
                     error.add_note(SQLITE_ADVICE)
+                elif "no such table" in str(error):
+                    raise LockBackendError(
+                        f"atomic=True needs a table in database {database!r} ({error}). "
+                        "Run `manage.py migrate`."
+                    ) from error
                 raise
         if current := Transaction.of(connection):
             for grant in grants:

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from django_locking.backends import aliases, get_backend
-from django_locking.locks.api import checked_names
 from django_locking.locks.grant import GONE, renewal_period
 from django_locking.locks.keeper import keeper
 from django_locking.locks.ledger import (
@@ -18,6 +17,7 @@ from django_locking.locks.ledger import (
     moment,
     to_key,
 )
+from django_locking.locks.names import checked_names
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,6 +5,7 @@ import pytest
 from django.core.exceptions import ImproperlyConfigured
 
 from django_locking import force_release, lock, run_once, semaphore
+from tests.locks.models import Tally
 
 pytestmark = pytest.mark.once
 
@@ -37,6 +38,8 @@ def test_a_bad_duration_is_refused_at_once(option, value):
         (lambda: lock("{typo}")(lambda order: None), r"uses \{typo\}.*\['order'\]"),
         (lambda: run_once("{}")(lambda order: None), r"uses \{\}"),
         (lambda: lock("a")(lambda: (yield)), "generator"),
+        (lambda: lock("{it}")(lambda it: None)(object()), "spell it differently"),
+        (lambda: lock("{it}")(lambda it: None)(Tally(pk=1)), r"as in \{order.pk\}"),
         (lambda: semaphore("a", 0), "at least 1"),
         (lambda: semaphore("a", True), "must be an integer"),
         (lambda: force_release("a", "7"), "fence must be"),

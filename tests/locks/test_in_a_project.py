@@ -88,6 +88,14 @@ def test_on_sqlite_a_busy_database_inside_a_block_names_the_fix():
         assert in_thread(write) == [SQLITE_ADVICE]
 
 
+def test_on_sqlite_a_missing_table_says_to_migrate():
+    if connection.vendor != "sqlite":
+        pytest.skip("SQLite only")
+    with pytest.raises(LockError, match="migrate"), transaction.atomic():
+        connection.cursor().execute("DROP TABLE source_lock_fence")
+        default_lock("a", atomic=True)(pytest.fail)()
+
+
 def test_atomic_opens_its_transaction_on_the_alias_that_it_is_given(lock, name, backend):
     with pytest.raises(LockLost), lock(name, atomic="other"):
         assert (connection.in_atomic_block, connections["other"].in_atomic_block) == (False, True)
