@@ -352,6 +352,11 @@ class Sentinel(Redis):
         super().__init__()
         self._first_primary = primary
 
+    def suspect_after(self, seconds: float) -> None:
+        """How long a server may stay silent before it counts as down."""
+        limit = str(round(seconds * 1000))
+        self.call("SENTINEL", "SET", self.service, "down-after-milliseconds", limit)
+
     def primary_port(self) -> int:
         return int(self.call("SENTINEL", "GET-MASTER-ADDR-BY-NAME", self.service).split()[1])
 

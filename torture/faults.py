@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from random import Random
 
@@ -11,7 +11,7 @@ import redis
 from tools.servers import DatabaseServer, Redis, Sentinel, Server
 from torture.crew import Crew, Stuck, Worker
 from torture.history import TTL
-from torture.stores import Servers
+from torture.stores import CALM, Servers
 
 # Where a holder can be made to stop: three points of a transfer, and inside the other two blocks.
 TRANSFER_POINTS = ["read", "written", "commit"]
@@ -158,7 +158,9 @@ class Faults:
         old, new = self.prepare_failover(sentinel)
         with self.under_a_holder():
             old.crash()
+            sentinel.suspect_after(0.5)
             self.crew.wait_for("a failover", lambda: sentinel.primary_port() == new.port)
+            sentinel.suspect_after(CALM)
         old.start()
         old.follow(new)
 
@@ -166,7 +168,13 @@ class Faults:
         """The old primary goes on serving its clients while a new worker uses the new one."""
         old, new = self.prepare_failover(sentinel)
         began = time.monotonic()
-        sentinel.call("SENTINEL", "FAILOVER", sentinel.service)
+
+        def accepted() -> bool:  # it refuses while its news of the replica is old
+            with suppress(RuntimeError):
+                return sentinel.call("SENTINEL", "FAILOVER", sentinel.service) == "OK"
+            return False
+
+        self.crew.wait_for("Sentinel to accept a failover", accepted)
         self.crew.wait_for("a failover", lambda: sentinel.primary_port() == new.port)
         self.replace(self.random.choice(self.crew.alive))
         self.crew.wait_for_progress()

@@ -13,16 +13,20 @@ PARTS: dict[str, type[Server]] = {
     "redis": Redis,
     "sentinel": Sentinel,
 }
+# The slowest first, so that runs side by side end together.
 STORES = [
-    "sqlite",
-    "sqlite+redis",
-    "mariadb",
-    "mariadb+redis",
-    "postgresql",
-    "postgresql+redis",
-    "postgresql+pgbouncer",
     "postgresql+redis+sentinel",
+    "postgresql+pgbouncer",
+    "postgresql+redis",
+    "postgresql",
+    "mariadb+redis",
+    "mariadb",
+    "sqlite+redis",
+    "sqlite",
 ]
+
+# Sentinel's patience between faults: on a busy machine a short one starts failovers of its own.
+CALM = 60
 
 
 def installed(store: str) -> bool:
@@ -60,6 +64,7 @@ def start(store: str, folder: Path, cleanup: ExitStack) -> Servers:
             servers.replica = cleanup.enter_context(Redis())
             servers.replica.follow(primary)
             servers.sentinel = cleanup.enter_context(Sentinel(primary))
+            servers.sentinel.suspect_after(CALM)
             servers.env["TORTURE_REDIS"] = f"redis://{Sentinel.service}/1"
             servers.env["TORTURE_SENTINEL_PORT"] = str(servers.sentinel.port)
     return servers
