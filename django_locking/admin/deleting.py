@@ -31,7 +31,7 @@ class CheckedDeletion(RepeatingAdmin):
         if not version_field(self.model):
             return super().delete_view(request, *args, **kwargs)
         seen = self._confirmed(request)
-        view = super().delete_view
+        view: Any = super().delete_view
 
         def check(row: Any) -> None:
             self._begin_writing(request)
@@ -53,7 +53,7 @@ class CheckedDeletion(RepeatingAdmin):
         if "delete_selected" not in request.POST.getlist("action") or not version_field(self.model):
             return super().response_action(request, queryset, *args, **kwargs)
         seen = self._confirmed(request)
-        act = super().response_action
+        act: Any = super().response_action
 
         def delete() -> Any:
             self._begin_writing(request)  # Taking the lock may lose the race too.

@@ -15,6 +15,7 @@ from django.utils.html import format_html
 from django.utils.translation import gettext_lazy as _
 
 from django_locking.db.forms import SavesLinks
+from django_locking.db.versions.scheme import scheme_of
 from django_locking.forms import values
 from django_locking.forms.conflict import Change, Conflict, choice_name, is_upload
 from django_locking.forms.merge import is_secret, merge, take_saved, was_edited
@@ -143,7 +144,12 @@ class VersionedFormMixin(SavesLinks, _ModelForm):
         if self.unseen or (self.in_formset and self._outdated and not self._edited):
             self._catch_up()
             return None
+        # Others may have written these without raising the version.
+        unversioned = getattr(scheme_of(self._model), "unversioned", ())
         for bound in self._editable():
+            left_alone = bound.name in unversioned and not was_edited(bound, self._seen)
+            if left_alone and not is_secret(bound):
+                take_saved(bound)
             if self.data.get(choice_name(bound)) == "theirs":
                 take_saved(bound)
         if not self._outdated:

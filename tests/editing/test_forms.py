@@ -284,3 +284,11 @@ def test_widgets_with_several_inputs_are_merged(product, labels, widget):
     assert {change.kind for change in form.conflict.changes} == {"updated"}
     saved = Form(inputs(form), instance=Product.objects.get()).save()
     assert (saved.brand.name, saved.launch.year, saved.tags.count()) == ("Bolt", 2031, 3)
+
+
+def test_an_unversioned_field_left_alone_keeps_the_saved_value_and_refuses_nothing(product):
+    Form = versioned("name", "views")
+    data = shown(Form(instance=product)) | {"name": "Pot"}
+    Product.objects.update(views=8)
+    Form(data, instance=Product.objects.get()).save()
+    assert Product.objects.values_list("name", "views").get() == ("Pot", 8)

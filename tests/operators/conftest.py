@@ -13,6 +13,7 @@ from tests.processes import Child, context
 
 @pytest.fixture(autouse=True)
 def empty_stores(transactional_db):
+    """The flush frees what this process holds, but not what killed children left in Redis."""
     backends = aliases()
     yield
     for backend in backends:
