@@ -5,6 +5,7 @@ from itertools import chain
 from typing import Any
 
 from django.apps import AppConfig, apps
+from django.conf import settings
 from django.core import checks
 from django.db.models import Model
 
@@ -46,6 +47,15 @@ def _check_model(model: type[Model]) -> Iterator[checks.CheckMessage]:
     yield from _check_unversioned_fields(model, scheme)
     yield from _check_on_delete(model, scheme)
     yield from _check_hidden_manager(model)
+    if model._meta.label == settings.AUTH_USER_MODEL and any(
+        field.name == "last_login" for field in scheme.guarded
+    ):
+        yield checks.Warning(
+            "Each login saves the user, so of two overlapping logins one would be refused.",
+            hint='Add unversioned_fields = ["last_login"] to the model.',
+            obj=model,
+            id="django_locking.W007",
+        )
 
 
 def _check_unversioned_fields(model: type[Model], scheme: Scheme) -> Iterator[checks.CheckMessage]:

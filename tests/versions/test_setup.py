@@ -96,6 +96,18 @@ def test_hiding_another_bases_manager_is_reported(problems):
     assert hasattr(Keeps.objects, "create_user")
 
 
+@pytest.mark.parametrize("unversioned, expected", [([], ["W007"]), (["last_login"], [])])
+def test_a_user_model_whose_logins_would_conflict_is_reported(
+    problems, monkeypatch, unversioned, expected
+):
+    class User(AbstractUser, VersionedModel):
+        groups = user_permissions = None
+        unversioned_fields = unversioned
+
+    monkeypatch.setattr("django.conf.settings.AUTH_USER_MODEL", User._meta.label)
+    assert problems() == expected
+
+
 @pytest.mark.parametrize("option", ["null", "default", "primary_key"])
 def test_the_field_refuses_options_that_would_break_it(option):
     with pytest.raises(TypeError, match=option):
