@@ -1,7 +1,4 @@
-import re
 from contextlib import contextmanager
-from pathlib import Path
-from textwrap import dedent
 
 import pytest
 from django.db import transaction
@@ -25,9 +22,3 @@ def rolled_back():
     with transaction.atomic():
         yield
         transaction.set_rollback(True)
-
-
-def examples(page):
-    """The Python blocks of a page of the manual."""
-    text = (Path(__file__).parents[2] / "docs" / page).read_text()
-    return [dedent(block) for block in re.findall(r"```python\n(.*?) *```", text, re.DOTALL)]

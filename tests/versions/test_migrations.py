@@ -8,7 +8,8 @@ from django.core.management import call_command
 from django.db import connection, transaction
 from django.db.migrations.loader import MigrationLoader
 
-from tests.versions.helpers import examples, refused, twin
+from tests.manual import examples
+from tests.versions.helpers import refused, twin
 
 pytestmark = pytest.mark.django_db(transaction=True, available_apps=["tests.versions"])
 

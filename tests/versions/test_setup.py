@@ -15,8 +15,9 @@ from django.test.utils import isolate_apps
 from django_locking import StaleObjectError, allow_overwrite
 from django_locking.checks.versions import check_versions
 from django_locking.models import VersionedModel, VersionField, version_field
+from tests.manual import examples
 from tests.versions import models as m
-from tests.versions.helpers import examples, refused, twin
+from tests.versions.helpers import refused, twin
 
 pytestmark = pytest.mark.once
 

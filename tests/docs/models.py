@@ -1,0 +1,33 @@
+"""The models that the manual's examples take for granted."""
+
+from django.db import models
+
+from django_locking.models import VersionedModel
+
+
+class Account(VersionedModel):
+    balance = models.IntegerField(default=0)
+
+
+class Visit(VersionedModel):
+    url = models.CharField(max_length=50, unique=True)
+    count = models.IntegerField(default=0)
+
+
+class Order(VersionedModel):
+    status = models.CharField(max_length=2)
+    message = models.CharField(max_length=50)
+
+
+class Job(VersionedModel):
+    done = models.BooleanField(default=False)
+
+
+class Product(VersionedModel):
+    name = models.CharField(max_length=50)
+    price = models.IntegerField()
+
+
+class Variant(VersionedModel):
+    product = models.ForeignKey(Product, models.CASCADE)
+    size = models.CharField(max_length=5)

@@ -1,0 +1,24 @@
+"""Reads the manual, so that tests run its examples as they are printed."""
+
+import re
+from pathlib import Path
+from textwrap import dedent
+
+DOCS = Path(__file__).parents[1] / "docs"
+README = "../README.md"
+PAGES = [README, *sorted(path.name for path in DOCS.glob("*.md"))]
+
+
+def blocks(page):
+    """The language and text of each fenced block."""
+    found = re.findall(r"```(.*?)\n(.*?) *```", (DOCS / page).read_text(), re.DOTALL)
+    return [(language, dedent(text)) for language, text in found]
+
+
+def examples(page):
+    """The Python blocks, less those included from the shop, which has its own tests."""
+    return [
+        text
+        for language, text in blocks(page)
+        if language == "python" and not re.fullmatch(r'--8<-- "testproject/.*"\n', text)
+    ]
