@@ -1,0 +1,37 @@
+site_name: django_locking
+theme:
+  name: readthedocs
+  highlightjs: false
+markdown_extensions:
+  - pymdownx.superfences
+  - pymdownx.snippets:
+      check_paths: true
+validation:
+  omitted_files: warn
+  anchors: warn
+nav:
+  - Which tool: index.md
+  - Tutorial: tutorial.md
+  - Recipes: recipes.md
+  - Rows:
+      - Versions: versions.md
+      - Row locks: row-locks.md
+      - Retries: retries.md
+  - Named locks:
+      - Using them: locks.md
+      - Guarantees: guarantees.md
+  - People and clients:
+      - Admin and forms: editing.md
+      - HTTP: http.md
+      - Panel and command line: operating.md
+  - Testing your code: testing.md
+  - Production: production.md
+  - Moving over:
+      - Adopting versions: adopting-versions.md
+      - From cache.lock(): from-cache-lock.md
+      - Comparison: comparison.md
+  - Performance: performance.md
+  - Reference: reference.md
+  - Contributing:
+      - Architecture: architecture.md
+      - Testing the project: testing-the-project.md
