@@ -33,8 +33,9 @@ class Faults:
             "pause-holder": lambda: self.resume_late(self.stop_holder(POINTS)),
             "pause-waiter": lambda: self.resume_late(self.stop_waiter()),
             "overtake-holder": self.overtake_holder,
-            "skew-clock": self.skew_clock,
         }
+        if servers.database or servers.redis:  # SQLite's clock is that of its clients
+            menu["skew-clock"] = self.skew_clock
         if database := servers.database:
             menu["kill-connections"] = partial(self.kill_connections, database)
             menu["restart-database"] = partial(self.restart, database)

@@ -24,7 +24,7 @@ class Operation:
     kind: str  # "transfer", "audit" (shared locks) or "visit" (the semaphore)
     accounts: list[int]
     began: float
-    # "acknowledged" or "refused". It stays unknown if the worker dies or COMMIT gets no answer.
+    # "acknowledged" or "refused"; unknown if the worker, or its connection at COMMIT, dies.
     outcome: str = "unknown"
     error: str = ""
     entered: float = 0

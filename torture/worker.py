@@ -29,7 +29,7 @@ class Teller:
         self.random = Random(f"{seed} {stem.name}")
         self.journal = os.open(f"{stem}.journal", os.O_WRONLY | os.O_APPEND)
         self.committing = False  # the next COMMIT is that of a transfer
-        self.in_doubt = False
+        self.commit_sent = False
 
     def work(self) -> None:
         self.tell({"epoch": time.time() - time.monotonic()})
@@ -40,12 +40,15 @@ class Teller:
             kind, accounts, body = self.choose()
             operation = Operation(f"{self.stem.name}.{number}", kind, accounts, time.monotonic())
             self.tell(vars(operation))
-            self.committing = self.in_doubt = False
+            self.committing = self.commit_sent = False
             try:
                 body(operation)
             except (LockError, DatabaseError) as error:
                 operation.error = repr(error)
-                operation.outcome = "unknown" if self.in_doubt else "refused"
+                # A connection can also die just after COMMIT, as Django turns autocommit back on.
+                # The library's own errors must always mean that nothing was written.
+                in_doubt = self.commit_sent and isinstance(error, DatabaseError)
+                operation.outcome = "unknown" if in_doubt else "refused"
                 connection.close()  # as at the end of a request
                 time.sleep(0.02)
             else:
@@ -91,9 +94,8 @@ class Teller:
         """Comes after all of the library's checks."""
         if self.committing:
             self.stop_if_ordered("commit")
-        self.in_doubt = self.committing
+            self.committing, self.commit_sent = False, True
         real_commit()
-        self.in_doubt = self.committing = False
 
     def audit(self, operation: Operation) -> None:
         with lock(operation.names, shared=True, ttl=TTL, wait=WAIT):

@@ -9,8 +9,8 @@ pytestmark = [pytest.mark.standalone, pytest.mark.timeout(240)]
 
 # Every kind of fault once.
 PLAN = {
-    "sqlite": ["kill-holder", "skew-clock"],
-    "mariadb": ["kill-waiter", "restart-database", "pause-holder"],
+    "sqlite": ["kill-holder", "pause-holder"],
+    "mariadb": ["kill-waiter", "restart-database", "skew-clock"],
     "mariadb+redis": [
         "flushdb",
         "freeze-redis",
