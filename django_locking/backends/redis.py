@@ -39,6 +39,7 @@ class RedisBackend(Backend):
         connections = partial(
             Pool,
             f"Redis, cache {self.options['CACHE']!r}",
+            "Check that Redis is reachable at that cache's LOCATION.",
             partial(RedisLink, source, self.timeout),
             REDIS_ERRORS,
             timeout=self.timeout,

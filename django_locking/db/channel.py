@@ -43,6 +43,7 @@ class Channel:
         self._database = self._settings["NAME"]
         self.pool = Pool(
             f"database {alias!r}",
+            "Check that the database is reachable and that `manage.py migrate` has run.",
             partial(link, alias, timeout),
             (Error, connection.Database.Error, OSError),
             size=CONNECTIONS,

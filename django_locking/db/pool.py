@@ -31,6 +31,7 @@ class Pool(Generic[L]):
     def __init__(
         self,
         store: str,
+        advice: str,
         connect: Callable[[], L],
         errors: tuple[type[Exception], ...],
         *,
@@ -38,7 +39,7 @@ class Pool(Generic[L]):
         idle_limit: float,
         timeout: float,
     ) -> None:
-        self._store = store
+        self._store, self._advice = store, advice
         self._connect = connect
         self._errors = errors
         self._idle_limit = idle_limit
@@ -89,8 +90,7 @@ class Pool(Generic[L]):
 
     def _failure(self, cause: str) -> LockBackendError:
         return LockBackendError(
-            f"The lock store ({self._store}) failed: {cause.strip()}\n"
-            "Check that the server is reachable, and for a database that `migrate` has run."
+            f"The lock store ({self._store}) failed: {cause.strip()}\n{self._advice}"
         )
 
     def _close(self, link: L) -> None:

@@ -164,7 +164,8 @@ class Keeper:
                 if grant.backend not in down:
                     grant.free()
             except LockBackendError as error:
-                logger.warning("Could not free locks on %r at exit: %s", grant.backend.alias, error)
+                if grant.fence:
+                    logger.warning("Lock %r stays until it expires: %s", grant.name, error)
                 down.add(grant.backend)
 
     def _end_all_unless_threads_run(self) -> None:

@@ -13,6 +13,7 @@ from django_locking.exceptions import LockBackendError
 
 T = TypeVar("T")
 
+LONGEST_BACKOFF = 0.2
 SHARED = 0  # As a limit: any number of holders. An exclusive lock has the limit 1.
 FOREVER = 100 * 365 * 86400.0  # As a ttl. In microseconds it stays exact in Lua's doubles.
 
@@ -129,13 +130,14 @@ def edit(
         if not ledger.changed or ledger.save(backend):
             return result
         collisions += 1
-        if collisions > 10 and asked - started > backend.timeout:
+        if collisions > 30 and asked - started > backend.timeout:
             raise LockBackendError(
                 f"The record of lock {from_key(key)!r} changed under every attempt to update it "
                 f"for {backend.timeout:g} s: the store is overloaded."
             )
-        if collisions > 1:
-            time.sleep(random.random() * min(0.0001 * 2 ** min(collisions, 10), 0.02))
+        # In units of the attempt's own length, so that a crowd thins out on a slow store too.
+        attempt = time.monotonic() - asked
+        time.sleep(random.random() * min(attempt * 2 ** min(collisions, 10), LONGEST_BACKOFF))
 
 
 def to_key(name: str) -> str:
