@@ -26,7 +26,7 @@ class DatabaseBackend(Backend):
         self._tickets = f"FROM source_lock_waiter w WHERE w.expires > {now}"
         self._live = f"(expires > {now} OR crowd_expires > {now})"
         self._pruner = Pruner(
-            channel, "source_lock", f"since < {now} - {RETENTION} AND NOT {self._live}"
+            channel, "source_lock", f"fence < {now} - {RETENTION} AND NOT {self._live}"
         )
         take = partial(
             channel.upsert,

@@ -74,7 +74,8 @@ def test_use_prunes_old_rows_and_fences_still_rise():
     with lock("old", atomic=True) as old, lock("recent", atomic=True):
         pass
     kept = lock("held").acquire()
-    execute("UPDATE source_lock SET since = 0 WHERE name <> 'recent'")
+    execute("UPDATE source_lock SET since = 0")
+    execute("UPDATE source_lock SET fence = fence - 700000000 WHERE name <> 'recent'")
     execute("INSERT INTO source_lock_waiter VALUES ('dead', '', 0, 0, 0, '')")
     with connection.cursor() as cursor:
         cursor.execute("UPDATE source_lock_fence SET since = 0")
