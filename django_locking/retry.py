@@ -20,6 +20,7 @@ from django.db.models.signals import pre_save
 from django_locking.db import conflicts
 from django_locking.db.locking_reads import for_update
 from django_locking.db.row_locks import begin_locked
+from django_locking.db.tasks import in_transaction
 from django_locking.db.versions.attempts import repeated_attempt
 from django_locking.db.versions.journal import Work, record_write
 from django_locking.exceptions import LockTimeout, StaleObjectError, UnexpectedValueError
@@ -31,6 +32,10 @@ _MOST_ATTEMPTS = 100
 _MOST_FUTILE = 3
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.002, 0.05
 _MOST_REMEMBERED = 100
+
+# A call that had to retry makes its like lock the same rows from the start, for this long.
+_HOT_FOR = 1.0
+_hot: dict[int | None, tuple[float, list[tuple[type[Model], Any]]]] = {}
 
 _running: ContextVar[tuple["_Attempts", ...]] = ContextVar("retry_on_conflict", default=())
 
@@ -86,12 +91,22 @@ def _decorate(options: _Options, function: F) -> F:
     pre_save.connect(_remember_save)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        return _Attempts(options).run(partial(function, *args, **kwargs))
+        attempts = _Attempts(options, _identify(function, args, kwargs))
+        return attempts.run(partial(function, *args, **kwargs))
 
     async def acall(*args: Any, **kwargs: Any) -> Any:
-        return await _run_async(options, partial(function, *args, **kwargs))
+        attempts = partial(_Attempts, options, _identify(function, args, kwargs))
+        return await _run_async(attempts, partial(function, *args, **kwargs))
 
     return cast(F, wraps(function)(acall if iscoroutinefunction(function) else call))
+
+
+def _identify(function: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
+    """Alike for calls that will most likely write the same rows. It keeps no argument alive."""
+    try:
+        return hash((function, args, *kwargs.items()))
+    except TypeError:
+        return None
 
 
 def _remember_save(sender: Any, instance: Model, using: str, **kwargs: Any) -> None:
@@ -105,8 +120,8 @@ def _remember_save(sender: Any, instance: Model, using: str, **kwargs: Any) -> N
 class _Attempts:
     """One call of the decorated function."""
 
-    def __init__(self, options: _Options) -> None:
-        self.options = options
+    def __init__(self, options: _Options, identity: int | None) -> None:
+        self.options, self.identity = options, identity
         self.connection = connections[options.using or DEFAULT_DB_ALIAS]
         self.contested: list[tuple[type[Model], Any]] = []
         self.saved: dict[tuple[type[Model], Any], str] = {}
@@ -114,10 +129,13 @@ class _Attempts:
         self.elsewhere: set[tuple[Work | None, str]] = set()
         self.wait: float | None = None
         self.made = self.futile = 0
-        self.committed = False
+        self.committed = self.locks_first = False
 
     def run(self, function: Callable[[], Any]) -> Any:
         outermost = self.connection.get_autocommit()
+        until, rows = _hot.get(self.identity, (0.0, []))
+        if outermost and time.monotonic() < until:
+            self.locks_first, self.contested = True, rows
         while True:
             self.made += 1
             self.saved.clear()
@@ -149,15 +167,21 @@ class _Attempts:
 
     def _note_commit(self) -> None:
         self.committed = True
+        if self.made > 1 and self.identity is not None:
+            if len(_hot) >= _MOST_REMEMBERED:
+                _hot.clear()
+            _hot[self.identity] = time.monotonic() + _HOT_FOR, self.contested
 
     def _begin(self, outermost: bool) -> AbstractContextManager[Any]:
         """A retry first locks what it lost, so that it waits in line and can't lose that again."""
-        if self.made == 1 or not (outermost or self.contested):
+        if (self.made == 1 and not self.locks_first) or not (outermost or self.contested):
             return transaction.atomic(self.connection.alias)
         model = self.contested[0][0] if self.contested else None
         return begin_locked(self.connection, model, self.wait, self._lock_contested)[0]
 
     def _lock_contested(self) -> None:
+        if self.connection.vendor == "sqlite":  # It has the write lock, which covers every row.
+            return
         for model, pk in self.contested:
             list(for_update(QuerySet(model), self.connection.alias).filter(pk=pk).order_by())
 
@@ -237,7 +261,7 @@ def _finished(result: Any) -> Any:
     return result
 
 
-async def _run_async(options: _Options, function: Callable[[], Any]) -> Any:
+async def _run_async(attempts: Callable[[], _Attempts], function: Callable[[], Any]) -> Any:
     """A thread holds the transaction, and async_to_sync() sends the body's queries to it."""
     abandoned = False
 
@@ -248,7 +272,7 @@ async def _run_async(options: _Options, function: Callable[[], Any]) -> Any:
         return await function()
 
     def run() -> Any:
-        return _Attempts(options).run(async_to_sync(body))
+        return attempts().run(async_to_sync(body))
 
     def run_and_disconnect() -> Any:
         try:
@@ -260,13 +284,9 @@ async def _run_async(options: _Options, function: Callable[[], Any]) -> Any:
     # unless it is part of one that the caller has open.
     thread = ThreadPoolExecutor(1, "retry_on_conflict")
     try:
-        if await sync_to_async(_in_transaction)():
+        if await in_transaction():
             return await sync_to_async(run)()
         return await sync_to_async(run_and_disconnect, thread_sensitive=False, executor=thread)()
     finally:
         abandoned = True
         thread.shutdown(wait=False)
-
-
-def _in_transaction() -> bool:
-    return any(connection.in_atomic_block for connection in connections.all(initialized_only=True))

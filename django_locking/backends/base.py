@@ -17,14 +17,14 @@ from django.core.exceptions import ImproperlyConfigured
 from django_locking.durations import seconds
 
 DEFAULT_TIMEOUT = 5.0
+NOT_QUEUED = 2**53
 
 
 class Record(NamedTuple):
     """A name as it was at `now`."""
 
     name: str
-    now: int = 0
-    ahead: int = 0  # How many live tickets stand before the reader's.
+    now: int
     revision: int = 0  # Rises with every change. With `fence`, identifies this state of the name.
     fence: int = 0  # Of the latest grant.
     since: int = 0  # When the latest grant began.
@@ -35,14 +35,14 @@ class Record(NamedTuple):
     crowd: str = ""  # Opaque lines: earlier grants that still hold.
 
 
-STORED = Record._fields[3:]
+STORED = Record._fields[2:]
 
 
 class Ticket(NamedTuple):
     """A waiter. Shared tickets do not stand before one another."""
 
     token: str
-    since: int
+    since: int  # When it arrived; NOT_QUEUED until enqueue() has said.
     shared: bool
     terms: str
 
@@ -82,16 +82,20 @@ class Backend(ABC):
         """End the latest grant if it is `token`'s, and wake the first waiter."""
 
     @abstractmethod
-    def read(self, name: str, ticket: Ticket | None = None) -> Record:
-        """The name's record, or an empty one. `ahead` may count too many, but not for the first."""
+    def read(self, name: str) -> Record:
+        """The name's record, or an empty one."""
 
     @abstractmethod
     def swap(self, old: Record, new: Record) -> bool:
         """Store `new` if the revision and fence are still `old`'s, and wake the first waiter."""
 
     @abstractmethod
-    def enqueue(self, name: str, ticket: Ticket, duration: int) -> None:
-        """Add the ticket, or refresh it, to last `duration` from now."""
+    def enqueue(self, name: str, ticket: Ticket, duration: int) -> int:
+        """Add or refresh the ticket, to last `duration`. Return its `since`: now, at the latest."""
+
+    @abstractmethod
+    def ahead(self, name: str, ticket: Ticket) -> int:
+        """How many live tickets stand before it. Past the first, dead ones may be counted too."""
 
     @abstractmethod
     def dequeue(self, name: str, token: str) -> None:

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from functools import partial
 from typing import Any
 
 from django.db import DEFAULT_DB_ALIAS
@@ -22,27 +21,25 @@ class DatabaseBackend(Backend):
         channel = channel_to(self.options["DATABASE"], self.timeout)
         self._execute = channel.execute
         self._now, self._greatest = now, greatest = channel.now, channel.greatest
-        self._select = f"SELECT name, {now}, {{ahead}}, {', '.join(STORED)} FROM source_lock"
+        self._select = f"SELECT name, {now}, {', '.join(STORED)} FROM source_lock"
         self._tickets = f"FROM source_lock_waiter w WHERE w.expires > {now}"
         self._live = f"(expires > {now} OR crowd_expires > {now})"
         self._pruner = Pruner(
             channel, "source_lock", f"fence < {now} - {RETENTION} AND NOT {self._live}"
         )
-        take = partial(
-            channel.upsert,
+        vacant = {
+            "digest": "%s",
+            "name": "%s",
+            **dict.fromkeys(("token", "terms", "crowd"), "''"),
+            **dict.fromkeys(("revision", "fence", "since", "expires", "crowd_expires"), "0"),
+        }
+        self._create = channel.upsert("source_lock", vacant, {"name": "{old[name]}"}, "fence")
+        granted = {"token": "%s", "terms": "%s", "expires": f"{now} + %s", "since": now}
+        self._take = channel.upsert(
             "source_lock",
-            values={
-                "digest": "%s",
-                "name": "%s",
-                "token": "%s",
-                "terms": "%s",
-                "expires": f"{now} + %s",
-                "since": now,
-                "fence": now,
-                "revision": "0",
-                "crowd": "''",
-                "crowd_expires": "0",
-            },
+            values={"digest": "%s", "name": "%s", **granted, "fence": now}
+            | {column: vacant[column] for column in ("revision", "crowd", "crowd_expires")},
+            provided=f"NOT EXISTS (SELECT 1 {self._tickets} AND w.digest = %s)",
             when="{old[expires]} <= {new[since]} AND {old[crowd_expires]} <= {new[since]}",
             changes={
                 "fence": greatest + "({old[fence]} + 1, {new[since]})",
@@ -54,23 +51,35 @@ class DatabaseBackend(Backend):
             },
             returning="fence",
         )
-        self._take_in_turn = take()
-        self._take = take(provided=f"NOT EXISTS (SELECT 1 {self._tickets} AND w.digest = %s)")
+        # The first waiter polls with this. Unlike an upsert, a miss locks and logs nothing.
+        self._take_in_turn = channel.update(
+            "source_lock",
+            changes={
+                **granted,
+                "fence": f"{greatest}(fence + 1, {now})",
+                "revision": "revision + 1",
+                "crowd": "''",
+                "crowd_expires": "0",
+            },
+            when=f"digest = %s AND {greatest}(expires, crowd_expires) <= {now}",
+            returning="fence",
+        )
         self._enqueue = channel.upsert(
             "source_lock_waiter",
             values={
-                **dict.fromkeys(("token", "since", "shared", "terms", "digest"), "%s"),
+                **dict.fromkeys(("token", "shared", "terms", "digest"), "%s"),
+                "since": f"{channel.least}(%s, {now})",
                 "expires": f"{now} + %s",
             },
-            changes={"expires": "{new[expires]}"},
-            returning="expires",
+            changes={"expires": "{new[expires]}", "since": "{old[since]}"},
+            returning="since",
         )
 
     def take(self, name: str, token: str, terms: str, duration: int, turn: bool) -> int | None:
         key = digest(name)
         if not turn:
             rows = self._execute(self._take, (key, name, token, terms, duration, key)).rows
-        elif rows := self._execute(self._take_in_turn, (key, name, token, terms, duration)).rows:
+        elif rows := self._execute(self._take_in_turn, (token, terms, duration, key)).rows:
             self.dequeue(name, token)
         return rows[0][0] if rows else None
 
@@ -95,29 +104,32 @@ class DatabaseBackend(Backend):
             ).changed
         )
 
-    def read(self, name: str, ticket: Ticket | None = None) -> Record:
-        key, ahead = digest(name), "0"
-        parameters: list[int | str] = [key]
-        if ticket is not None:
-            ahead = f"(SELECT COUNT(*) {self._tickets} AND w.digest = %s AND w.since < %s"
-            ahead += " AND w.shared = 0)" if ticket.shared else ")"
-            parameters = [key, ticket.since, key]
-        sql = self._select.format(ahead=ahead) + " WHERE digest = %s"
-        rows = self._execute(sql, parameters).rows
-        return Record(*rows[0]) if rows else Record(name)
+    def read(self, name: str) -> Record:
+        key = digest(name)
+        while not (rows := self._execute(f"{self._select} WHERE digest = %s", (key,)).rows):
+            self._execute(self._create, (key, name))  # A waiter needs the row for its turn.
+        return Record(*rows[0])
 
     def swap(self, old: Record, new: Record) -> bool:
         return bool(
             self._execute(
                 f"UPDATE source_lock SET {' = %s, '.join(STORED)} = %s "
                 "WHERE digest = %s AND revision = %s AND fence = %s",
-                (*new[3:], digest(old.name), old.revision, old.fence),
+                (*new[2:], digest(old.name), old.revision, old.fence),
             ).changed
         )
 
-    def enqueue(self, name: str, ticket: Ticket, duration: int) -> None:
+    def enqueue(self, name: str, ticket: Ticket, duration: int) -> int:
         token, since, shared, terms = ticket
-        self._execute(self._enqueue, (token, since, int(shared), terms, digest(name), duration))
+        parameters = token, int(shared), terms, digest(name), since, duration
+        rows = self._execute(self._enqueue, parameters).rows
+        return int(rows[0][0]) if rows else since  # MySQL is silent if nothing changed.
+
+    def ahead(self, name: str, ticket: Ticket) -> int:
+        sql = f"SELECT COUNT(*) {self._tickets} AND digest = %s AND since < %s"
+        if ticket.shared:
+            sql += " AND shared = 0"
+        return int(self._execute(sql, (digest(name), ticket.since)).rows[0][0])
 
     def dequeue(self, name: str, token: str) -> None:
         self._execute("DELETE FROM source_lock_waiter WHERE token = %s", (token,))
@@ -128,7 +140,7 @@ class DatabaseBackend(Backend):
             f"SELECT digest, terms {self._tickets} ORDER BY since"
         ).rows:
             queues[key].append(terms)
-        rows = self._execute(f"{self._select.format(ahead=0)} WHERE {self._live}").rows
+        rows = self._execute(f"{self._select} WHERE {self._live}").rows
         return [(Record(*row), queues.get(digest(row[0]), ())) for row in rows]
 
     def prune(self) -> None:

@@ -1,10 +1,8 @@
 """Locks in one Redis hash, reached through the settings of a django-redis cache."""
 
-import hashlib
 import json
 from collections.abc import Iterable, Sequence
-from functools import cache, partial
-from importlib.resources import files
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -15,7 +13,13 @@ from django_locking.backends.base import Backend, Record, Ticket
 from django_locking.db.pool import Pool
 
 try:
-    from django_locking.backends.redis_link import REDIS_ERRORS, RedisLink, dedicated_pool
+    from django_locking.backends.redis_link import (
+        REDIS_ERRORS,
+        Command,
+        RedisLink,
+        dedicated_pool,
+        script,
+    )
 except ImportError as error:
     raise ImproperlyConfigured(
         f"Redis locks need the `redis` extra of django-orm-locking ({error}). "
@@ -36,6 +40,8 @@ class RedisBackend(Backend):
         super().__init__(alias, options)
         source = dedicated_pool(alias, self.options["CACHE"], self.options["ALLOW_SHARED"])
         self._key: str = self.options["KEY"]
+        if not isinstance(self._key, str) or not self._key.isascii():
+            raise ImproperlyConfigured(f"LOCKS[{alias!r}]: KEY must be ASCII text.")
         connections = partial(
             Pool,
             f"Redis, cache {self.options['CACHE']!r}",
@@ -49,8 +55,8 @@ class RedisBackend(Backend):
         self._block = connections(size=BLOCKING_WAITERS, idle_limit=3).execute
         self._blocked: set[str] = set()
 
-    def _run(self, script: str, *arguments: str | int) -> Any:
-        return self._execute(_script(script), 1, self._key, *arguments)
+    def _run(self, name: str, *arguments: str | int) -> Any:
+        return self._execute(script(name, self._key), arguments)
 
     def take(self, name: str, token: str, terms: str, duration: int, turn: bool) -> int | None:
         return self._run("take", name, token, terms, duration, int(turn)) or None
@@ -61,19 +67,21 @@ class RedisBackend(Backend):
     def free(self, name: str, token: str) -> bool:
         return bool(self._run("free", name, token))
 
-    def read(self, name: str, ticket: Ticket | None = None) -> Record:
-        place = () if ticket is None else (ticket.since, int(ticket.shared))
-        now, ahead, stored = self._run("read", name, *place).split(" ", 2)
-        return _parse(name, int(now), int(ahead), stored)
+    def read(self, name: str) -> Record:
+        now, stored = self._run("read", name).split(" ", 1)
+        return _parse(name, int(now), stored)
 
     def swap(self, old: Record, new: Record) -> bool:
         # Without grants the record goes; the hash remembers the highest fence.
-        stored = "{} {} {} {} {} {}\n{}\n{}".format(*new[3:]) if new.token or new.crowd else ""
+        stored = "{} {} {} {} {} {}\n{}\n{}".format(*new[2:]) if new.token or new.crowd else ""
         return bool(self._run("swap", old.name, f"{old.revision} {old.fence} ", stored, new.fence))
 
-    def enqueue(self, name: str, ticket: Ticket, duration: int) -> None:
+    def enqueue(self, name: str, ticket: Ticket, duration: int) -> int:
         token, since, shared, terms = ticket
-        self._run("enqueue", name, token, since, f"{shared:d}{terms}", duration // 1000)
+        return int(self._run("enqueue", name, token, since, f"{shared:d}{terms}", duration // 1000))
+
+    def ahead(self, name: str, ticket: Ticket) -> int:
+        return int(self._run("ahead", name, ticket.since, int(ticket.shared)))
 
     def dequeue(self, name: str, token: str) -> None:
         self._run("dequeue", name, token)
@@ -83,7 +91,7 @@ class RedisBackend(Backend):
         while cursor != "0":
             now, cursor, entries = json.loads(self._run("scan", cursor or "0", SCAN_COUNT))
             for name, stored, *queue in entries:
-                found[name] = _parse(name, int(now), 0, stored), queue
+                found[name] = _parse(name, int(now), stored), queue
         return found.values()
 
     def prune(self) -> None:
@@ -95,12 +103,14 @@ class RedisBackend(Backend):
         self._blocked.add(token)
         try:
             block = min(limit - SERVER_TICK, self.timeout / 2)
-            return bool(self._block("BLPOP", f"{self._key}:wake:{token}", f"{block:.3f}"))
+            return bool(
+                self._block(Command("BLPOP"), (f"{self._key}:wake:{token}", f"{block:.3f}"))
+            )
         finally:
             self._blocked.discard(token)
 
     def check_deployment(self) -> list[CheckMessage]:
-        lines = self._execute("INFO", "memory").split()
+        lines = self._execute(Command("INFO", "memory"), ()).split()
         if "maxmemory:0" in lines or not any("maxmemory_policy:allkeys" in line for line in lines):
             return []
         return [
@@ -112,16 +122,9 @@ class RedisBackend(Backend):
         ]
 
 
-def _parse(name: str, now: int, ahead: int, stored: str) -> Record:
+def _parse(name: str, now: int, stored: str) -> Record:
     if not stored:
-        return Record(name, now, ahead)
+        return Record(name, now)
     head, terms, crowd = stored.split("\n", 2)
     *numbers, token = head.split(" ")
-    return Record._make((name, now, ahead, *map(int, numbers), token, terms, crowd))
-
-
-@cache
-def _script(name: str) -> tuple[str, str]:
-    folder = files("django_locking.backends") / "lua"
-    source = (folder / "common.lua").read_text() + (folder / f"{name}.lua").read_text()
-    return hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest(), source
+    return Record._make((name, now, *map(int, numbers), token, terms, crowd))

@@ -4,6 +4,10 @@ The cache's client can't serve: its pool is drained by waiters and cut by CLOSE_
 IGNORE_EXCEPTIONS would make an outage look like a busy lock.
 """
 
+import hashlib
+from collections.abc import Iterable
+from functools import cache
+from importlib.resources import files
 from typing import Any
 from urllib.parse import parse_qs, urlsplit
 
@@ -29,6 +33,25 @@ OWN_DATABASE = """Give the locks a Redis database number that nothing else uses:
 On a server with only one database, set "ALLOW_SHARED": True there and never clear its caches."""
 
 
+def _pack(words: Iterable[str | int]) -> str:
+    return "".join([f"${len(word)}\r\n{word}\r\n" for word in map(str, words)])
+
+
+class Command:
+    """The fixed words that a command starts with."""
+
+    def __init__(self, *words: str, source: str = "") -> None:
+        self.length, self.start, self.source = len(words), _pack(words), source
+
+
+@cache
+def script(name: str, key: str) -> Command:
+    folder = files("django_locking.backends") / "lua"
+    source = (folder / "common.lua").read_text() + (folder / f"{name}.lua").read_text()
+    sha = hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
+    return Command("EVALSHA", sha, "1", key, source=source)
+
+
 class RedisLink:
     def __init__(self, source: ConnectionPool, timeout: float) -> None:
         overrides = {
@@ -42,51 +65,48 @@ class RedisLink:
         self._connection.connect()  # With Sentinel, this is what asks for the master.
 
     def execute(self, *request: Any) -> Any:
-        """Run a command; in place of its name, (SHA-1, source) stands for a script."""
-        if isinstance(request[0], str):
-            return self._send(*request)
+        """Run `(command, arguments)`. A script is loaded if the server does not have it."""
+        command, arguments = request
+        # All words are ASCII, so this can be several times faster than the client's packer.
+        packed = f"*{command.length + len(arguments)}\r\n{command.start}{_pack(arguments)}"
+        self._connection.send_packed_command((packed.encode("ascii"),), False)
         try:
-            return self._send("EVALSHA", request[0][0], *request[1:])
+            return self._connection.read_response()
         except NoScriptError:
-            return self._send("EVAL", request[0][1], *request[1:])
-
-    def _send(self, *words: str | int) -> Any:
-        # All words are ASCII, which makes this several times faster than the client's packer.
-        body = "".join([f"${len(word)}\r\n{word}\r\n" for word in map(str, words)])
-        self._connection.send_packed_command([f"*{len(words)}\r\n{body}".encode("ascii")], False)
-        return self._connection.read_response()
+            self.execute(Command("SCRIPT", "LOAD"), (command.source,))
+            return self.execute(command, arguments)
 
     def close(self) -> None:
         self._connection.disconnect()
 
 
-def dedicated_pool(alias: str, cache: str, allow_shared: bool) -> ConnectionPool:
+def dedicated_pool(alias: str, name: str, allow_shared: bool) -> ConnectionPool:
     """The cache's pool, as a source of connection settings, unless clear() could wipe the locks."""
 
     def refusal(problem: str) -> ImproperlyConfigured:
         return ImproperlyConfigured(
-            f"LOCKS[{alias!r}] uses the cache {cache!r}, {problem}. "
+            f"LOCKS[{alias!r}] uses the cache {name!r}, {problem}. "
             + OWN_DATABASE.format(alias=alias)
         )
 
-    if cache not in settings.CACHES:
+    if name not in settings.CACHES:
         raise refusal("which is not in CACHES")
     try:
-        pool: ConnectionPool = get_redis_connection(cache).connection_pool
+        pool: ConnectionPool = get_redis_connection(name).connection_pool
     except NotImplementedError:
         raise refusal("which is not an unsharded django-redis cache") from None
     if not allow_shared:
-        if cache == "default":
+        if name == "default":
             raise refusal("so cache.clear() would free every lock")
         for other in caches:
-            if other != cache and _databases(other) & _databases(cache):
+            if other != name and _databases(other) & _databases(name):
                 raise refusal(f"so clearing the cache {other!r} would free every lock")
     return pool
 
 
-def _databases(cache: str) -> set[tuple[str, int, int]]:
+def _databases(name: str) -> set[tuple[str, int, int]]:
     """The (server, port, number) of each Redis database behind a cache."""
-    entry: dict[str, Any] = settings.CACHES[cache]
+    entry: dict[str, Any] = settings.CACHES[name]
     location = entry.get("LOCATION", "")
     found = set()
     for url in location.replace(";", ",").split(",") if isinstance(location, str) else location:

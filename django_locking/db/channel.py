@@ -38,7 +38,7 @@ class Channel:
                 "PostgreSQL with psycopg 3 (the `postgres` extra of django-orm-locking)."
             )
         link = LINKS[self.vendor]
-        self.now, self.greatest = link.now, link.greatest
+        self.now, self.greatest, self.least = link.now, link.greatest, link.least
         self._settings = connection.settings_dict
         self._database = self._settings["NAME"]
         self.pool = Pool(
@@ -57,6 +57,14 @@ class Channel:
             self.pool.close_idle()
         reply: Reply = self.pool.execute(sql, parameters)
         return reply
+
+    def update(self, table: str, changes: dict[str, str], when: str, returning: str) -> str:
+        """SQL that applies `changes` to the row that `when` selects, and yields `returning`."""
+        suffix = f" RETURNING {returning}"
+        if self.vendor == "mysql":
+            changes, suffix = {**changes, returning: f"LAST_INSERT_ID({changes[returning]})"}, ""
+        assignments = ", ".join(f"{column} = {value}" for column, value in changes.items())
+        return f"UPDATE {table} SET {assignments} WHERE {when}{suffix}"
 
     def upsert(
         self,

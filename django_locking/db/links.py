@@ -5,12 +5,14 @@ caller's query counts and execute wrappers.
 """
 
 import atexit
+import hashlib
 import math
 import selectors
 import sqlite3
 import time
+from collections import Counter
 from contextlib import closing
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
@@ -26,7 +28,7 @@ class Reply(NamedTuple):
 
 class SqlLink:
     now: str  # SQL for the server's clock, in microseconds, whatever the session's time zone.
-    greatest = "GREATEST"
+    greatest, least = "GREATEST", "LEAST"
 
     def __init__(self, alias: str, timeout: float) -> None:
         self.timeout = timeout
@@ -74,22 +76,50 @@ class PostgreSQLLink(SqlLink):
     """Speaks through libpq's non-blocking calls, since psycopg's own wait for ever."""
 
     now = "CAST(EXTRACT(EPOCH FROM STATEMENT_TIMESTAMP()) * 1000000 AS BIGINT)"
+    PREPARE_AFTER = 5
+    MOST_PARAMETERS = 12  # Longer ones are lists, whose text differs from one call to the next.
     INTEGERS = (20, 23)  # The type ids of bigint and integer.
 
     def __init__(self, alias: str, timeout: float) -> None:
         super().__init__(alias, timeout)
         self.selector = selectors.DefaultSelector()
         self.selector.register(self.driver.pgconn.socket, selectors.EVENT_READ)
+        self.sent: Counter[str] = Counter()
 
     def configure(self, options: dict[str, Any]) -> None:
         options.pop("pool", None)  # The application's pool may be drained by waiters.
         options["connect_timeout"] = math.ceil(self.timeout)
         self.wrapper.__dict__["timezone_name"] = None  # Spares a SET that has no time limit.
 
+    @cached_property
+    def keeps_statements(self) -> bool:
+        """False behind a pooler, which makes up the process id that it tells its clients."""
+        self.driver.pgconn.send_query(b"SELECT pg_backend_pid()")
+        if self._reply().rows != [(self.driver.pgconn.backend_pid,)]:
+            return False
+        # A plan that is made while the table is small must still serve when it has grown.
+        self.driver.pgconn.send_query(b"SET enable_seqscan = off; SET jit = off")
+        self._reply()
+        return True
+
     def execute(self, *request: Any) -> Reply:
         sql, parameters = request
+        pgconn, (name, text) = self.driver.pgconn, _statement(sql)
+        values = [str(value).encode() for value in parameters]
+        if len(values) <= self.MOST_PARAMETERS:
+            self.sent[sql] += 1
+        # Planning takes longer than running, so a statement in steady use is prepared.
+        if self.sent[sql] < self.PREPARE_AFTER or not self.keeps_statements:
+            pgconn.send_query_params(text, values)
+            return self._reply()
+        if self.sent[sql] == self.PREPARE_AFTER:
+            pgconn.send_prepare(name, text)
+            self._reply()
+        pgconn.send_query_prepared(name, values)
+        return self._reply()
+
+    def _reply(self) -> Reply:
         pgconn, deadline = self.driver.pgconn, time.monotonic() + self.timeout
-        pgconn.send_query_params(_numbered(sql), [str(value).encode() for value in parameters])
         while pgconn.flush():
             self._wait(deadline, at_most=0.001)
         results = []
@@ -125,8 +155,10 @@ class PostgreSQLLink(SqlLink):
 
 
 @lru_cache(maxsize=64)
-def _numbered(sql: str) -> bytes:
-    return (sql % tuple(f"${number + 1}" for number in range(sql.count("%s")))).encode()
+def _statement(sql: str) -> tuple[bytes, bytes]:
+    """A name for it, and its text with numbered placeholders."""
+    text = (sql % tuple(f"${number + 1}" for number in range(sql.count("%s")))).encode()
+    return hashlib.sha256(text).hexdigest()[:32].encode(), text
 
 
 class SQLiteLink(SqlLink):
@@ -137,7 +169,7 @@ class SQLiteLink(SqlLink):
     """
 
     now = "(CAST((JULIANDAY('now') - 2440587.5) * 86400000 + 0.5 AS INTEGER) * 1000)"
-    greatest = "MAX"
+    greatest, least = "MAX", "MIN"
 
     def __init__(self, alias: str, timeout: float) -> None:
         super().__init__(alias, timeout)

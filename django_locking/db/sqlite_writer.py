@@ -12,7 +12,7 @@ from django.db.models import Model
 from django_locking.db.conflicts import is_sqlite_busy
 from django_locking.db.lock_waits import session_setting, to_milliseconds
 
-_POLL = 0.004
+_POLL = 0.002
 
 _busy_timeout = partial(session_setting, read="PRAGMA busy_timeout", write="PRAGMA busy_timeout={}")
 

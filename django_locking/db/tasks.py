@@ -3,7 +3,8 @@
 import asyncio
 from typing import Any
 
-from asgiref.sync import AsyncToSync, SyncToAsync
+from asgiref.sync import AsyncToSync, SyncToAsync, sync_to_async
+from django.db import connections
 
 
 def in_event_loop() -> bool:
@@ -13,6 +14,12 @@ def in_event_loop() -> bool:
 def has_sync_caller() -> bool:
     """Whether this async code was called through async_to_sync(), perhaps in a transaction."""
     return getattr(AsyncToSync.executors, "current", None) is not None
+
+
+@sync_to_async
+def in_transaction() -> bool:
+    """Whether the thread that runs this task's ORM calls has a transaction open."""
+    return any(each.in_atomic_block for each in connections.all(initialized_only=True))
 
 
 def calling_task() -> "asyncio.Task[Any] | None":

@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from django.db import Error
+from django.db import Error, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 _POSTGRESQL_FAILED_TRANSACTION = 3
@@ -48,6 +48,19 @@ def _watch(connection: BaseDatabaseWrapper) -> "_Watch":
     if not watch.observers and connection.in_atomic_block:
         watch.by_atomic = connection.commit_on_exit
     return watch
+
+
+def outside_autocommit() -> list[BaseDatabaseWrapper]:
+    """This thread's open connections that are in a transaction, or would begin one."""
+    local = connections._connections  # type: ignore[attr-defined]  # all() is three times slower.
+    return [
+        connection
+        for alias in connections.settings
+        if (connection := getattr(local, alias, None))
+        and not connection.autocommit
+        and connection.connection is not None
+        and not connection.closed_in_transaction
+    ]
 
 
 def position(connection: BaseDatabaseWrapper) -> int:

@@ -33,13 +33,12 @@ class Options(NamedTuple):
     min_hold: float
     database: str | None
     backend: str
-    filename: str
-    line: int
+    line: str
 
 
 @lru_cache(maxsize=1024)
 def _describe(options: Options, pid: int, thread: str) -> tuple[Terms, str]:
-    holder = Holder(socket.gethostname(), pid, thread, f"{options.filename}:{options.line}")
+    holder = Holder(socket.gethostname(), pid, thread, options.line)
     terms = Terms(options.limit, 0, options.ttl, options.max_hold, holder)
     return terms, terms.dump()
 

@@ -9,7 +9,7 @@ import threading
 import weakref
 from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack, ExitStack
-from functools import wraps
+from functools import lru_cache, wraps
 from itertools import chain
 from types import FrameType, TracebackType
 from typing import Any, ParamSpec, Protocol, TypeVar, cast, overload
@@ -184,8 +184,15 @@ def _finished(result: R, function: object) -> R:
     return result
 
 
-def _describe(
-    name: Names,
+def _describe(name: Names, *arguments: Any) -> Lock:
+    caller = sys._getframe(2)
+    return Lock(
+        checked_names(name), _options(*arguments, caller.f_code.co_filename, caller.f_lineno)
+    )
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _options(
     limit: int,
     wait: Duration | None,
     ttl: Duration | None,
@@ -193,12 +200,13 @@ def _describe(
     min_hold: Duration,
     atomic: bool | str,
     backend: str,
-) -> Lock:
+    filename: str,
+    line: int,
+) -> Options:
     if not isinstance(atomic, (bool, str)):
         raise TypeError(f"atomic must be True, False or a database alias, not {atomic!r}.")
     if isinstance(atomic, str) and atomic not in connections:
         raise ValueError(f"atomic={atomic!r} is not an alias in DATABASES.")
-    caller = sys._getframe(2)
     options = Options(
         limit,
         math.inf if wait is None else seconds("wait", wait, allow_zero=True),
@@ -207,12 +215,11 @@ def _describe(
         seconds("min_hold", min_hold, allow_zero=True),
         DEFAULT_DB_ALIAS if atomic is True else atomic or None,
         backend,
-        caller.f_code.co_filename,
-        caller.f_lineno,
+        f"{filename}:{line}",
     )
     if options.min_hold > options.max_hold:
         raise ValueError(f"min_hold ({min_hold}) must not be longer than max_hold ({max_hold}).")
-    return Lock(checked_names(name), options)
+    return options
 
 
 def lock(

@@ -11,6 +11,7 @@ from django.db import OperationalError, connections, transaction
 
 from django_locking.db.conflicts import is_sqlite_busy
 from django_locking.db.isolation import SQLITE_ADVICE
+from django_locking.db.tasks import in_transaction
 from django_locking.exceptions import LockBackendError, LockError
 from django_locking.locks import context, fencing
 from django_locking.locks.acquisition import Acquisition
@@ -49,7 +50,7 @@ class Block:
     @classmethod
     async def aenter(cls, acquisition: Acquisition, database: str | None) -> "Block":
         # Asked before the wait, as Django's sync thread may be stuck behind this very lock.
-        joins = database is not None and await _in_transaction()
+        joins = database is not None and await in_transaction()
         block = cls(await acquisition.arun())
         block.task = asyncio.current_task()
         try:
@@ -85,15 +86,12 @@ class Block:
         await stack.enter_async_context(ThreadSensitiveContext(executor=executor))
 
     def _guard(self) -> None:
-        self.outer = next((block for block in context.blocks() if not block.over), None)
+        self.outer = _unfinished(context.innermost.get())
         context.innermost.set(self)
 
     def _unguard(self) -> None:
         self.over = True
-        block = context.innermost.get()
-        while block is not None and block.over:
-            block = block.outer
-        context.innermost.set(block)
+        context.innermost.set(_unfinished(context.innermost.get()))
 
     def _begin(self, database: str, shared: bool = False) -> None:
         connection, grants = connections[database], self.lease._grants
@@ -136,9 +134,10 @@ class Block:
         return atomic.__exit__(None if error is None else type(error), error, None)
 
 
-@sync_to_async
-def _in_transaction() -> bool:
-    return any(each.in_atomic_block for each in connections.all(initialized_only=True))
+def _unfinished(block: Block | None) -> Block | None:
+    while block is not None and block.over:
+        block = block.outer
+    return block
 
 
 def _refuse_interleaving(connection: Any, name: str) -> None:

@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
-from django_locking.backends.base import Backend, Record, Ticket
+from django_locking.backends.base import Backend, Record
 from django_locking.exceptions import LockBackendError
 
 T = TypeVar("T")
@@ -78,11 +78,10 @@ class Ledger:
         claims = (*map(_load_claim, record.crowd.splitlines()), latest)
         self.holders = {claim.token: claim for claim in claims if claim.expires > record.now}
 
-    def admits(self, limit: int) -> bool:
+    def admits(self, limit: int, ahead: int) -> bool:
         """Whether there is room for one more beside the holders and the waiters ahead."""
         if any(claim.terms.limit != limit for claim in self.holders.values()):
             return False
-        ahead = self.record.ahead
         return ahead == 0 if limit == SHARED else len(self.holders) + ahead < limit
 
     def join(self, token: str, terms: Terms, duration: float) -> None:
@@ -118,14 +117,12 @@ class Ledger:
         return backend.swap(self.record, new)
 
 
-def edit(
-    backend: Backend, key: str, change: Callable[[Ledger], T], ticket: Ticket | None = None
-) -> T:
+def edit(backend: Backend, key: str, change: Callable[[Ledger], T]) -> T:
     """Apply `change` to a name's ledger as one atomic step, by compare-and-swap."""
     started, collisions = time.monotonic(), 0
     while True:
         asked = time.monotonic()
-        ledger = Ledger(backend.read(key, ticket), asked)
+        ledger = Ledger(backend.read(key), asked)
         result = change(ledger)
         if not ledger.changed or ledger.save(backend):
             return result

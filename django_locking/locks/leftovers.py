@@ -1,10 +1,10 @@
 """Frees what a test leaves held, since neither its rollback nor its flush reaches every store."""
 
-import sys
 import threading
 from contextlib import suppress
 from typing import Any
 
+from django.core import mail
 from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 
@@ -25,7 +25,7 @@ def note_connection(**kwargs: Any) -> None:
 
 
 def end_with_test(grant: Grant) -> None:
-    if not hasattr(sys.modules.get("django.core.mail"), "outbox"):  # Only a test run has one.
+    if "outbox" not in vars(mail):  # Only a test run has one.
         return
     for connection in _main_connections:
         if depth := transactions.depth_of_test_case(connection):

@@ -4,7 +4,7 @@ import math
 import time
 from typing import Any
 
-from django.db import OperationalError, connections
+from django.db import OperationalError
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_locking.db import transactions
@@ -92,11 +92,8 @@ def open_transactions(*, manual: bool) -> list[Transaction]:
     """With `manual`, autocommit being off counts as one, though it may not have begun yet."""
     return [
         transaction
-        for connection in connections.all(initialized_only=True)
-        if (connection.in_atomic_block or (manual and not connection.autocommit))
-        and connection.connection is not None
-        and not connection.closed_in_transaction
-        and (transaction := Transaction.of(connection))
+        for connection in transactions.outside_autocommit()
+        if (manual or connection.in_atomic_block) and (transaction := Transaction.of(connection))
     ]
 
 

@@ -3,15 +3,16 @@
 import time
 from typing import NamedTuple
 
-from django_locking.backends.base import Ticket
+from django_locking.backends.base import NOT_QUEUED, Ticket
 from django_locking.exceptions import LockTimeout
 from django_locking.locks.grant import Grant
-from django_locking.locks.ledger import FOREVER, SHARED, Ledger, edit, micros, moment
+from django_locking.locks.ledger import SHARED, Ledger, edit, micros, moment
 
 # A waiter that dies holds up the rest until its ticket ends.
 TICKET_LIFE = 2.5
 TICKET_REFRESH = 1.0
 QUICKEST_POLL = 0.0001
+QUICKEST_TURN = 0.0007
 SLOWEST_POLL = 0.025  # For the first in line; the others in proportion to their place.
 LONGEST_PAUSE = 0.5
 
@@ -47,63 +48,78 @@ class Waiter:
 
     def __init__(self, grant: Grant, text: str, wait: float, give_up: float) -> None:
         self._grant, self._text, self._wait, self._give_up = grant, text, wait, give_up
-        # Last in line until it has seen the store's clock. A ticket that lapses keeps its place.
-        self._ticket = Ticket(grant.token, micros(2 * FOREVER), grant.terms.limit == SHARED, text)
+        self._limit = grant.terms.limit
+        # A ticket that lapses, in a long pause, comes back with the place that it had.
+        self._ticket = Ticket(grant.token, NOT_QUEUED, self._limit == SHARED, text)
         self._refresh_at = self._queued_at = self._first_at = 0.0
+        self._look_at = min(time.monotonic() + LONGEST_PAUSE, give_up)
         self._joined_behind = 0
 
     def step(self, woken: bool) -> Pause | None:
-        """Look at the line once. None means that the name is granted."""
+        """Try once. None means that the name is granted."""
         grant = self._grant
-        if woken and grant.terms.limit == 1 and take(grant, self._text, turn=True):
-            return None
-        ledger = edit(grant.backend, grant.key, self._join_if_admitted, self._ticket)
+        if self._limit != 1 or self.out_of_time() or time.monotonic() >= self._look_at:
+            return self._look()
+        # Between looks at the record, an exclusive waiter only minds its place, then the door.
+        if not (woken or self._first_at):
+            self._stay_queued()
+            if ahead := self._count_ahead():
+                return self._pause(ahead)
+        return None if take(grant, self._text, turn=True) else self._pause(0)
+
+    def _count_ahead(self) -> int:
+        ahead = self._grant.backend.ahead(self._grant.key, self._ticket)
+        self._joined_behind = max(self._joined_behind, ahead)
+        self._first_at = 0.0 if ahead else self._first_at
+        return ahead
+
+    def _look(self) -> Pause | None:
+        grant, limit, last_try = self._grant, self._limit, self.out_of_time()
+        ahead = self._count_ahead()
+
+        def join_if_admitted(ledger: Ledger) -> Ledger:
+            if ledger.holders and grant.token not in ledger.holders and ledger.admits(limit, ahead):
+                ledger.join(grant.token, grant.terms, _first_duration(grant))
+            return ledger
+
+        ledger = edit(grant.backend, grant.key, join_if_admitted)
         if claim := ledger.holders.get(grant.token):  # Also if a reply to take() went astray.
             oldest = min(each.fence for each in ledger.holders.values())
-            floor = oldest if grant.terms.limit == SHARED else claim.fence
+            floor = oldest if limit == SHARED else claim.fence
             started = ledger.asked - max(ledger.now - claim.since, 0) / 1e6
             _begin(grant, started, claim.fence, floor, claim.terms.place)
             self._leave_queue()
             return None
-        if ledger.admits(grant.terms.limit):
+        if ledger.admits(limit, ahead):
             if not take(grant, self._text, turn=True):
                 return Pause(grant.token, 0, 0)
-            if grant.terms.limit != 1:
+            if limit != 1:
                 self._leave_queue()
             return None
-        if error := self._refusal(ledger):
+        if error := self._refusal(ledger, last_try):
             self._leave_queue()
             raise error
-        if ledger.asked >= self._refresh_at:
-            self._enqueue(ledger)
-        return self._pause(ledger)
+        self._stay_queued()
+        # Nobody announces an expiry, so that is a time to look as well.
+        expiries = [(claim.expires - ledger.now) / 1e6 for claim in ledger.holders.values()]
+        self._look_at = min(ledger.asked + min([LONGEST_PAUSE, *expiries]), self._give_up)
+        return self._pause(ahead)
 
-    def _join_if_admitted(self, ledger: Ledger) -> Ledger:
-        grant = self._grant
-        if (
-            ledger.holders
-            and grant.token not in ledger.holders
-            and ledger.admits(grant.terms.limit)
-        ):
-            ledger.join(grant.token, grant.terms, _first_duration(grant))
-        return ledger
-
-    def _enqueue(self, ledger: Ledger) -> None:
-        if not self._queued_at:
-            self._queued_at, self._joined_behind = ledger.asked, ledger.record.ahead
-            self._ticket = self._ticket._replace(since=ledger.now)
-        self._refresh_at = time.monotonic() + TICKET_REFRESH
-        self._grant.backend.enqueue(self._grant.key, self._ticket, micros(TICKET_LIFE))
+    def _stay_queued(self) -> None:
+        if (now := time.monotonic()) >= self._refresh_at:
+            self._queued_at, self._refresh_at = self._queued_at or now, now + TICKET_REFRESH
+            since = self._grant.backend.enqueue(self._grant.key, self._ticket, micros(TICKET_LIFE))
+            self._ticket = self._ticket._replace(since=since)
 
     def _leave_queue(self) -> None:
         if self._queued_at:  # This also wakes the next waiter, for whom there may be room.
             self._grant.backend.dequeue(self._grant.key, self._grant.token)
 
-    def _refusal(self, ledger: Ledger) -> Exception | None:
+    def _refusal(self, ledger: Ledger, last_try: bool) -> Exception | None:
         name, claim = self._grant.name, next(iter(ledger.holders.values()), None)
         if claim and (error := disagreement(name, self._grant.terms.limit, claim.terms.limit)):
             return error
-        if not self.out_of_time(ledger):
+        if not last_try:
             return None
         holder = since = None
         cause = "others were waiting for it first"
@@ -119,20 +135,18 @@ class Waiter:
             since=since,
         )
 
-    def out_of_time(self, ledger: Ledger) -> bool:
-        return ledger.asked >= self._give_up
+    def out_of_time(self) -> bool:
+        return time.monotonic() >= self._give_up
 
-    def _pause(self, ledger: Ledger) -> Pause:
-        now, ahead = time.monotonic(), ledger.record.ahead
-        # Nobody announces an expiry, so that is a time to look as well.
-        expiries = [(claim.expires - ledger.now) / 1e6 for claim in ledger.holders.values()]
-        limit = max(min(LONGEST_PAUSE, self._give_up - now, *expiries), 0)
-        if ahead:  # Half the time that our turn should take to come, at the pace seen so far.
-            pace = (now - self._queued_at) / (max(self._joined_behind - ahead, 0) + 1)
-            poll = ahead * min(max(pace / 2, 5 * QUICKEST_POLL), SLOWEST_POLL)
+    def _pause(self, ahead: int) -> Pause:
+        now = time.monotonic()
+        if ahead:  # Most of the time that our turn should take to come, at the pace seen so far.
+            pace = (now - self._queued_at) / (self._joined_behind - ahead + 1)
+            poll = ahead * min(max(pace * 0.7, QUICKEST_TURN), SLOWEST_POLL)
         else:  # The longer we have stood first, the less a moment's delay matters.
             self._first_at = self._first_at or now
             poll = min(max((now - self._first_at) / 10, QUICKEST_POLL), SLOWEST_POLL)
+        limit = max(self._look_at - now, 0)
         return Pause(self._grant.token, min(poll, limit), limit)
 
 

@@ -29,9 +29,9 @@ def held_elsewhere(
         described = semaphore(name, limit, wait=0, backend=backend)
     out_of_time = Waiter.out_of_time
 
-    def impatient(waiter: Waiter, ledger: Any) -> bool:
+    def impatient(waiter: Waiter) -> bool:
         grant = waiter._grant
-        return (grant.name, grant.backend.alias) == (name, backend) or out_of_time(waiter, ledger)
+        return (grant.name, grant.backend.alias) == (name, backend) or out_of_time(waiter)
 
     leases = []
     try:

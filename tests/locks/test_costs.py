@@ -112,5 +112,6 @@ def test_use_prunes_the_keys_of_dead_holders(settings):
         assert store.take(f"dead:{number}", "0" * 24, "", 1, False)
     for number in range(keeping.PRUNE_EVERY):
         lock(f"name:{number}").acquire().release()
-    assert store._execute("HKEYS", "pruned") == [""]
-    assert store._execute("KEYS", "pruned*") == ["pruned"]
+    redis = pytest.importorskip("django_redis").get_redis_connection("locks")
+    assert redis.hkeys("pruned") == [b""]
+    assert redis.keys("pruned*") == [b"pruned"]

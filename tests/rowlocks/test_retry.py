@@ -64,6 +64,21 @@ def test_a_failed_attempt_leaves_nothing_behind(nested):
     assert (len(runs), Owner.objects.count(), Order.objects.get().count) == (2, 1, 11)
 
 
+def test_a_call_like_one_that_just_lost_locks_its_row_from_the_start(monkeypatch):
+    monkeypatch.setattr("django_locking.retry._HOT_FOR", 60)
+    row = stale_copy()
+    copies, locked = [row], []
+
+    @retry_on_conflict
+    def visit(url):
+        locked.append(is_locked(row))
+        add_one(copies.pop() if copies else Order.objects.get())
+
+    for url in "/hot", "/hot", "/cold":
+        visit(url)
+    assert locked == [False, True, True, False]
+
+
 @pytest.mark.parametrize("snapshot", [False, True])
 def test_it_does_not_give_up_on_a_hot_row(snapshot):
     Order.objects.create()

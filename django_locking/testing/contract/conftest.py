@@ -6,7 +6,7 @@ from django.db import connection
 
 import django_locking
 from django_locking.backends import aliases, get_backend
-from django_locking.backends.base import Ticket
+from django_locking.backends.base import NOT_QUEUED, Ticket
 from django_locking.locks.ledger import Ledger, to_key
 from django_locking.testing.contract.support import Counter, until
 
@@ -44,8 +44,8 @@ def ledger(backend, name):
 
 @pytest.fixture
 def queue_length(backend, name):
-    last = Ticket("", 2**52, False, "")
-    return lambda: get_backend(backend).read(to_key(name), last).ahead
+    last = Ticket("", NOT_QUEUED, False, "")
+    return lambda: get_backend(backend).ahead(to_key(name), last)
 
 
 @pytest.fixture
