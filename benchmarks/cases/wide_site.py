@@ -41,7 +41,7 @@ def panel(store: str) -> list[Side]:
                 held.callback(lock(f"shown:{number}").acquire().release)
             return timed(load)(stretch)
 
-    return [Side(f"{count:,} locks", partial(measure, count)) for count in (100, 2000)]
+    return [Side(f"{count:,} locks", partial(measure, count)) for count in (100, 10_000)]
 
 
 @case("import", "import Django's ORM and run django.setup()", ("sqlite",), rounds=5, wide=True)

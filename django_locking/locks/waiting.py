@@ -7,13 +7,11 @@ from django_locking.backends.base import NOT_QUEUED, Ticket
 from django_locking.exceptions import LockTimeout
 from django_locking.locks.grant import Grant
 from django_locking.locks.ledger import SHARED, Ledger, edit, micros, moment
+from django_locking.locks.pace import Pace
 
 # A waiter that dies holds up the rest until its ticket ends.
 TICKET_LIFE = 2.5
 TICKET_REFRESH = 1.0
-QUICKEST_POLL = 0.0001
-QUICKEST_TURN = 0.0007
-SLOWEST_POLL = 0.025  # For the first in line; the others in proportion to their place.
 LONGEST_PAUSE = 0.5
 
 
@@ -51,31 +49,33 @@ class Waiter:
         self._limit = grant.terms.limit
         # A ticket that lapses, in a long pause, comes back with the place that it had.
         self._ticket = Ticket(grant.token, NOT_QUEUED, self._limit == SHARED, text)
-        self._refresh_at = self._queued_at = self._first_at = 0.0
+        self._refresh_at = 0.0
         self._look_at = min(time.monotonic() + LONGEST_PAUSE, give_up)
-        self._joined_behind = 0
+        self._pace = Pace()
 
     def step(self, woken: bool) -> Pause | None:
         """Try once. None means that the name is granted."""
-        grant = self._grant
-        if self._limit != 1 or self.out_of_time() or time.monotonic() >= self._look_at:
-            return self._look()
-        # Between looks at the record, an exclusive waiter only minds its place, then the door.
-        if not (woken or self._first_at):
+        grant, exclusive = self._grant, self._limit == 1
+        # The others may well find room beside the holders, so they look before they queue.
+        unsure = not exclusive and not self._refresh_at
+        if unsure or self.out_of_time() or time.monotonic() >= self._look_at:
+            return self._look(self._count_ahead())
+        # Between looks at the record, a waiter only minds its place, and then tries the door.
+        if not (exclusive and (woken or self._pace.ahead == 0)):
             self._stay_queued()
-            if ahead := self._count_ahead():
-                return self._pause(ahead)
-        return None if take(grant, self._text, turn=True) else self._pause(0)
+            if (ahead := self._count_ahead()) >= max(self._limit, 1):
+                return self._pause()
+            if not exclusive:
+                return self._look(ahead)
+        return None if take(grant, self._text, turn=True) else self._pause()
 
     def _count_ahead(self) -> int:
         ahead = self._grant.backend.ahead(self._grant.key, self._ticket)
-        self._joined_behind = max(self._joined_behind, ahead)
-        self._first_at = 0.0 if ahead else self._first_at
+        self._pace.note(ahead)
         return ahead
 
-    def _look(self) -> Pause | None:
+    def _look(self, ahead: int) -> Pause | None:
         grant, limit, last_try = self._grant, self._limit, self.out_of_time()
-        ahead = self._count_ahead()
 
         def join_if_admitted(ledger: Ledger) -> Ledger:
             if ledger.holders and grant.token not in ledger.holders and ledger.admits(limit, ahead):
@@ -103,16 +103,16 @@ class Waiter:
         # Nobody announces an expiry, so that is a time to look as well.
         expiries = [(claim.expires - ledger.now) / 1e6 for claim in ledger.holders.values()]
         self._look_at = min(ledger.asked + min([LONGEST_PAUSE, *expiries]), self._give_up)
-        return self._pause(ahead)
+        return self._pause()
 
     def _stay_queued(self) -> None:
         if (now := time.monotonic()) >= self._refresh_at:
-            self._queued_at, self._refresh_at = self._queued_at or now, now + TICKET_REFRESH
+            self._refresh_at = now + TICKET_REFRESH
             since = self._grant.backend.enqueue(self._grant.key, self._ticket, micros(TICKET_LIFE))
             self._ticket = self._ticket._replace(since=since)
 
     def _leave_queue(self) -> None:
-        if self._queued_at:  # This also wakes the next waiter, for whom there may be room.
+        if self._refresh_at:  # This also wakes the next waiter, for whom there may be room.
             self._grant.backend.dequeue(self._grant.key, self._grant.token)
 
     def _refusal(self, ledger: Ledger, last_try: bool) -> Exception | None:
@@ -138,16 +138,9 @@ class Waiter:
     def out_of_time(self) -> bool:
         return time.monotonic() >= self._give_up
 
-    def _pause(self, ahead: int) -> Pause:
-        now = time.monotonic()
-        if ahead:  # Most of the time that our turn should take to come, at the pace seen so far.
-            pace = (now - self._queued_at) / (self._joined_behind - ahead + 1)
-            poll = ahead * min(max(pace * 0.7, QUICKEST_TURN), SLOWEST_POLL)
-        else:  # The longer we have stood first, the less a moment's delay matters.
-            self._first_at = self._first_at or now
-            poll = min(max((now - self._first_at) / 10, QUICKEST_POLL), SLOWEST_POLL)
-        limit = max(self._look_at - now, 0)
-        return Pause(self._grant.token, min(poll, limit), limit)
+    def _pause(self) -> Pause:
+        limit = max(self._look_at - time.monotonic(), 0)
+        return Pause(self._grant.token, min(self._pace.poll(), limit), limit)
 
 
 def disagreement(name: str, limit: int, other: int) -> ValueError | None:

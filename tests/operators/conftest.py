@@ -6,9 +6,9 @@ import pytest
 
 from django_locking import force_release, held_locks, lock
 from django_locking.backends import aliases
+from django_locking.testing.contract.processes import Child, context
 from testproject.environment import redis_cache
 from tests.browser import browser, open_page  # noqa: F401
-from tests.processes import Child, context
 
 
 @pytest.fixture(autouse=True)

@@ -12,8 +12,8 @@ from django.core.management import CommandError, call_command
 from django.db import connection
 
 from django_locking import force_release, held_locks
+from django_locking.testing.contract.processes import Child
 from tests.operators.support import AWKWARD_NAMES, eventually, names
-from tests.processes import Child
 
 
 def locks(*arguments):

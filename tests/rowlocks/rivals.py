@@ -7,7 +7,7 @@ import pytest
 from django.db import connection, connections
 
 from django_locking import LockTimeout
-from tests.processes import Child, context
+from django_locking.testing.contract.processes import Child, context
 
 # Emptying only these apps' tables after each test is many times quicker.
 commits = pytest.mark.django_db(

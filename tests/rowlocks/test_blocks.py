@@ -7,7 +7,7 @@ from django.db import IntegrityError, NotSupportedError, connection, connections
 from django.db.models import F, OuterRef, Q, Subquery
 from django.db.models.signals import pre_save
 
-from tests.processes import context, race
+from django_locking.testing.contract.processes import context, race
 
 from .models import Bond, Owner, Page, RichestFirst, Savings, Seat, Tag, Wallet
 from .rivals import (

@@ -9,7 +9,7 @@ from django.core.cache import caches
 from django.core.exceptions import ImproperlyConfigured
 
 from django_locking import ConflictError, cache_update
-from tests.processes import Child, context, race
+from django_locking.testing.contract.processes import Child, context, race
 
 redis = pytest.importorskip("redis")
 pytestmark = [pytest.mark.once, pytest.mark.skipif(not project.REDIS_URL, reason="needs REDIS_URL")]

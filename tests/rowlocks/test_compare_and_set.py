@@ -5,7 +5,7 @@ from django.db.models import F
 
 from django_locking import StaleObjectError, UnexpectedValueError
 from django_locking.models.compare_and_set import compare_and_set
-from tests.processes import race
+from django_locking.testing.contract.processes import race
 
 from .models import Order, Owner, Parcel, Wallet
 from .rivals import ReplicaRouter, commits, elsewhere, only_on, use_repeatable_read

@@ -18,7 +18,7 @@ from django_locking import (
     retry_on_conflict,
 )
 from django_locking.models.compare_and_set import compare_and_set
-from tests.processes import context, race
+from django_locking.testing.contract.processes import context, race
 
 from .models import Order, Owner, Page, Wallet
 from .rivals import (

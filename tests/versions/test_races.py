@@ -4,7 +4,7 @@ import pytest
 from django.db.models import F
 
 from django_locking import StaleObjectError
-from tests.processes import context, race
+from django_locking.testing.contract.processes import context, race
 from tests.versions import models as m
 
 pytestmark = pytest.mark.django_db(transaction=True, available_apps=["tests.versions"])
