@@ -9,8 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
+from datetime import date, datetime
+from decimal import Decimal
 from functools import partial, wraps
 from typing import Any, TypeVar, cast, overload
+from uuid import UUID
 
 from asgiref.sync import async_to_sync, iscoroutinefunction, sync_to_async
 from django.db import DEFAULT_DB_ALIAS, connections, router, transaction
@@ -21,6 +24,7 @@ from django_locking.db import conflicts
 from django_locking.db.locking_reads import for_update
 from django_locking.db.row_locks import begin_locked
 from django_locking.db.tasks import in_transaction
+from django_locking.db.transactions import count_locks
 from django_locking.db.versions.attempts import repeated_attempt
 from django_locking.db.versions.journal import Work, record_write
 from django_locking.exceptions import LockTimeout, StaleObjectError, UnexpectedValueError
@@ -35,6 +39,7 @@ _MOST_REMEMBERED = 100
 
 # A call that had to retry makes its like lock the same rows from the start, for this long.
 _HOT_FOR = 1.0
+_PLAIN = {type(None), bool, int, float, str, bytes, Decimal, UUID, date, datetime}
 _hot: dict[int | None, tuple[float, list[tuple[type[Model], Any]]]] = {}
 
 _running: ContextVar[tuple["_Attempts", ...]] = ContextVar("retry_on_conflict", default=())
@@ -103,10 +108,13 @@ def _decorate(options: _Options, function: F) -> F:
 
 def _identify(function: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
     """Alike for calls that will most likely write the same rows. It keeps no argument alive."""
-    try:
-        return hash((function, args, *kwargs.items()))
-    except TypeError:
-        return None
+    parts = [id(function), *kwargs]
+    for value in (*args, *kwargs.values()):
+        kind = type(value)  # isinstance() and hash() would load a lazy object.
+        if kind not in _PLAIN and not issubclass(kind, Model):
+            return None
+        parts.append(value if kind in _PLAIN else f"{kind} {value.pk}")
+    return hash(tuple(parts))
 
 
 def _remember_save(sender: Any, instance: Model, using: str, **kwargs: Any) -> None:
@@ -129,7 +137,7 @@ class _Attempts:
         self.elsewhere: set[tuple[Work | None, str]] = set()
         self.wait: float | None = None
         self.made = self.futile = 0
-        self.committed = self.locks_first = False
+        self.committed = self.locks_first = self.has_own_locks = False
 
     def run(self, function: Callable[[], Any]) -> Any:
         outermost = self.connection.get_autocommit()
@@ -146,7 +154,7 @@ class _Attempts:
                     if outermost:
                         self.connection.on_commit(self._note_commit)
                     with repeated_attempt() if self.made > 1 else nullcontext():
-                        return _finished(function())
+                        return self._call(function)
             except Exception as error:
                 # An error of an on_commit() callback comes after the work has landed.
                 if self.committed or not self._may_retry(error, outermost, entered):
@@ -157,7 +165,7 @@ class _Attempts:
                 if self._exhausted():
                     error.add_note(self._last_words(error))
                     raise
-                pause = not isinstance(error, StaleObjectError) or self.futile
+                pause = not isinstance(error, StaleObjectError) or self.futile or self.has_own_locks
             finally:
                 _running.reset(token)
             if pause:
@@ -165,16 +173,27 @@ class _Attempts:
                     random.uniform(0, min(_FIRST_PAUSE * 2 ** min(self.made, 9), _LONGEST_PAUSE))
                 )
 
+    def _call(self, function: Callable[[], Any]) -> Any:
+        before = count_locks(self.connection)
+        try:
+            return _finished(function())
+        finally:
+            # Rows locked ahead of the function's own locks would be out of its order, and wait.
+            self.has_own_locks |= count_locks(self.connection) > before
+
     def _note_commit(self) -> None:
         self.committed = True
-        if self.made > 1 and self.identity is not None:
+        if self.made > 1 and self.identity is not None and not self.has_own_locks:
             if len(_hot) >= _MOST_REMEMBERED:
                 _hot.clear()
             _hot[self.identity] = time.monotonic() + _HOT_FOR, self.contested
 
     def _begin(self, outermost: bool) -> AbstractContextManager[Any]:
         """A retry first locks what it lost, so that it waits in line and can't lose that again."""
-        if (self.made == 1 and not self.locks_first) or not (outermost or self.contested):
+        in_line = self.locks_first or self.made > 1
+        if self.has_own_locks and self.connection.vendor != "sqlite":
+            self.contested, in_line = [], False
+        if not in_line or not (outermost or self.contested):
             return transaction.atomic(self.connection.alias)
         model = self.contested[0][0] if self.contested else None
         return begin_locked(self.connection, model, self.wait, self._lock_contested)[0]

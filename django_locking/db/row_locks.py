@@ -12,6 +12,7 @@ from django.db.models import Model
 from django_locking.db import conflicts
 from django_locking.db.lock_waits import limit_wait
 from django_locking.db.sqlite_writer import begin_writing
+from django_locking.db.transactions import count_locks
 from django_locking.exceptions import LockTimeout
 
 T = TypeVar("T")
@@ -30,6 +31,7 @@ def begin_locked(
     outermost = connection.get_autocommit()
     started, left = time.monotonic(), wait
     met_duplicate = False
+    count_locks(connection, 1)
     while True:
         try:
             return _try_once(connection, model, left, lock)

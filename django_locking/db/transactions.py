@@ -63,6 +63,13 @@ def outside_autocommit() -> list[BaseDatabaseWrapper]:
     ]
 
 
+def count_locks(connection: BaseDatabaseWrapper, taken: int = 0) -> int:
+    """How many row-lock blocks and named locks its transactions have had, with `taken` more."""
+    count: int = connection.__dict__.get("locking_locks", 0) + taken
+    connection.__dict__["locking_locks"] = count
+    return count
+
+
 def position(connection: BaseDatabaseWrapper) -> int:
     """A mark for work that is done now, to give to undoes() later."""
     return connection.savepoint_state

@@ -14,7 +14,7 @@ from django_locking.db.tasks import calling_task, in_event_loop
 from django_locking.exceptions import LockBackendError, LockError, LockTimeout
 from django_locking.locks import events
 from django_locking.locks.context import blocks
-from django_locking.locks.grant import Grant
+from django_locking.locks.grant import Grant, Query
 from django_locking.locks.keeper import keeper
 from django_locking.locks.lease import Lease
 from django_locking.locks.ledger import SHARED, Holder, Terms, to_key
@@ -125,8 +125,11 @@ class Acquisition:
             grant = next((each for each in found if each.backend is self._backend), None)
         if grant is None or grant.is_lost():
             return None
-        leases = [user for user in list(grant.users) if isinstance(user, Lease)]
-        if any(lease._thread not in (None, self._thread) for lease in leases):
+        users = list(grant.users)
+        leases = [user for user in users if isinstance(user, Lease)]
+        if any(lease._thread not in (None, self._thread) for lease in leases) or (
+            not leases and any(isinstance(user, Query) for user in users)
+        ):
             return None  # A call that this task gave up on is still inside the block.
         if not leases and grant.min_hold and not self._options.wait:
             return None  # It has had its run; only a transaction keeps it from resting.

@@ -11,7 +11,7 @@ from django.db import OperationalError, connections, transaction
 
 from django_locking.db.conflicts import is_sqlite_busy
 from django_locking.db.isolation import SQLITE_ADVICE
-from django_locking.db.tasks import in_transaction
+from django_locking.db.tasks import calling_task, in_transaction
 from django_locking.exceptions import LockBackendError, LockError
 from django_locking.locks import context, fencing
 from django_locking.locks.acquisition import Acquisition
@@ -21,9 +21,8 @@ from django_locking.locks.transaction import Transaction
 
 
 class Block:
-    outer: "Block | None" = None
     task: "asyncio.Task[Any] | None" = None  # Of an async block.
-    over = False
+    over = _failed = False
     _atomic: transaction.Atomic | None = None
     _thread: AsyncExitStack | None = None
 
@@ -38,13 +37,14 @@ class Block:
         try:
             if database is not None:
                 self._begin(database)
-            self._guard()
+            context.enter(self)
         except BaseException as error:
             self._end(error)
             raise
 
     def exit(self, error: BaseException | None) -> None:
-        self._unguard()
+        self.over = True
+        context.leave(self)
         self._end(error)
 
     @classmethod
@@ -58,14 +58,19 @@ class Block:
                 if not joins:
                     await block._move_to_own_thread()
                 await to_the_end(sync_to_async(block._begin)(database, shared=joins))
-            block._guard()
+            context.enter(block)
         except BaseException as error:
             await block.aexit(error)
             raise
         return block
 
     async def aexit(self, error: BaseException | None) -> None:
-        self._unguard()
+        # A generator that another task closes stays in its consumer's context, which must go on.
+        if asyncio.current_task() is not self.task:
+            self.task = None
+        self._failed = error is not None and not isinstance(error, GeneratorExit)
+        self.over = True
+        context.leave(self)
         try:
             if self._atomic is not None:
                 await to_the_end(sync_to_async(self._end)(error))
@@ -85,13 +90,16 @@ class Block:
         stack.callback(executor.submit, connections.close_all)
         await stack.enter_async_context(ThreadSensitiveContext(executor=executor))
 
-    def _guard(self) -> None:
-        self.outer = _unfinished(context.innermost.get())
-        context.innermost.set(self)
+    def left_behind(self) -> bool:
+        """Whether the running code is work of this block that went on after its end.
 
-    def _unguard(self) -> None:
-        self.over = True
-        context.innermost.set(_unfinished(context.innermost.get()))
+        Cancelling a task does not stop a sync call that it awaits, and an error in gather() does
+        not stop the other tasks. A task that a successful block started is free to go on.
+        """
+        if not self.over or self.task is None:
+            return False
+        task = calling_task()
+        return self._failed or task is self.task or (task is not None and task.done())
 
     def _begin(self, database: str, shared: bool = False) -> None:
         connection, grants = connections[database], self.lease._grants
@@ -132,12 +140,6 @@ class Block:
             atomic.__exit__(*sys.exc_info())
             raise
         return atomic.__exit__(None if error is None else type(error), error, None)
-
-
-def _unfinished(block: Block | None) -> Block | None:
-    while block is not None and block.over:
-        block = block.outer
-    return block
 
 
 def _refuse_interleaving(connection: Any, name: str) -> None:

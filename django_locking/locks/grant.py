@@ -26,6 +26,10 @@ def renewal_period(ttl: float) -> float:
     return min(ttl / 3, LONGEST_RENEWAL_PERIOD)
 
 
+class Query:
+    """As a user of a grant: a statement that is still running."""
+
+
 class Grant:
     """Times are on this process's monotonic clock; `started` is never after the store's start."""
 

@@ -8,9 +8,8 @@ from django.db import OperationalError
 from django_locking.db import transactions
 from django_locking.db.conflicts import is_sqlite_busy
 from django_locking.db.isolation import SQLITE_ADVICE, reads_from_snapshot
-from django_locking.db.tasks import calling_task
 from django_locking.locks.context import blocks, innermost
-from django_locking.locks.grant import Grant
+from django_locking.locks.grant import Grant, Query
 from django_locking.locks.keeper import keeper
 from django_locking.locks.transaction import FirstQuery, Transaction
 
@@ -28,7 +27,7 @@ def _guard_query(
         or transactions.is_connecting(connection)
     ):
         return execute(sql, params, many, context)
-    query = object()
+    query = Query()
     kept: list[Grant] = []
     try:
         grants = _good_grants(query, kept)
@@ -48,7 +47,7 @@ def _guard_query(
             keeper().leave(grant, query)
 
 
-def _good_grants(query: object, kept: list[Grant]) -> list[Grant]:
+def _good_grants(query: Query, kept: list[Grant]) -> list[Grant]:
     """The grants that a query runs under. Those of async blocks are `kept` until it returns.
 
     Cancelling a task ends its block, but not a sync_to_async() call that is already running.
@@ -61,8 +60,8 @@ def _good_grants(query: object, kept: list[Grant]) -> list[Grant]:
         if block.task is not None:
             if not lease._released:
                 kept += [grant for grant in lease._grants if keeper().share(grant, query)]
-            if block.over and (task := calling_task()) and (task is block.task or task.done()):
-                raise lease._grants[0].error("its block ended, by a cancellation, during this call")
+            if block.left_behind():
+                raise lease._grants[0].error("its block ended while this work was still running")
         if not lease._released:
             grants += lease._grants
     for grant in grants:

@@ -149,8 +149,10 @@ class Keeper:
         """A signal handler's exception can strike where no `finally` covers a lease."""
         for user in list(grant.users):
             if isinstance(user, User) and user._deserted():
-                user._released = True
                 grant.users.discard(user)
+                if not grant.users:
+                    grant.lose("its `with` statement ended without leaving the block")
+                user._released = True
         self.leave(grant, None)
 
     def _end_all(self) -> None:

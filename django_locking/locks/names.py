@@ -31,13 +31,13 @@ _FORMATTER = _Formatter()
 
 def template(names: tuple[str, ...], function: Callable[..., Any]) -> Callable[..., Any]:
     """A function from a call's (args, kwargs) to the names that it locks."""
-    signature = inspect.signature(function)
     fields = {
         re.split(r"[.\[]", field)[0]
         for name in names
         for _, field, _, _ in _FORMATTER.parse(name)
         if field is not None
     }
+    signature = inspect.signature(function) if fields else inspect.Signature()
     if unknown := fields - signature.parameters.keys():
         raise ValueError(
             f"The lock name uses {{{min(unknown)}}}, but the function's arguments are "

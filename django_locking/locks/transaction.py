@@ -51,6 +51,7 @@ class Transaction(transactions.Observer):
             )
         if keeper().share(grant, self):
             self.kept.add(grant)
+            transactions.count_locks(self.connection, 1)
 
     def depend_on(self, grant: Grant) -> None:
         if grant not in self.checked:

@@ -67,7 +67,9 @@ class Waiter:
                 return self._pause()
             if not exclusive:
                 return self._look(ahead)
-        return None if take(grant, self._text, turn=True) else self._pause()
+        if take(grant, self._text, turn=True):
+            return None
+        return self._look(self._count_ahead()) if woken else self._pause()
 
     def _count_ahead(self) -> int:
         ahead = self._grant.backend.ahead(self._grant.key, self._ticket)

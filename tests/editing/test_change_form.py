@@ -251,7 +251,9 @@ def test_a_deleted_row_shows_what_was_typed(mine, theirs, product, url):
 @once
 def test_the_deleted_page_needs_the_change_permission(product, url, django_user_model):
     user = django_user_model.objects.create_user("viewer", is_staff=True)
-    user.user_permissions.add(Permission.objects.get(codename="view_product"))
+    user.user_permissions.add(
+        Permission.objects.get_by_natural_key("view_product", "editing", "product")
+    )
     page = opener(user)(url)
     product.delete()
     assert page.client.post(url, page.inputs).status_code == 403

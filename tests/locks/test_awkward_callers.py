@@ -6,7 +6,7 @@ import random
 import signal
 import threading
 import time
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 
 import pytest
 from asgiref.sync import async_to_sync, sync_to_async
@@ -18,6 +18,7 @@ from django_locking import LockError, LockLost, LockTimeout, lock, run_once, sem
 from django_locking.backends import get_backend
 from django_locking.db.channel import CONNECTIONS, channel_to
 from django_locking.db.links import LINKS
+from django_locking.locks.grant import Query
 from django_locking.locks.keeper import keeper
 from django_locking.locks.ledger import edit, to_key
 from django_locking.testing import lose_lease
@@ -76,6 +77,77 @@ def test_a_sync_call_that_outlives_its_cancelled_block_overwrites_nobody(name, c
     assert run_async(main()) is not in_flight
     assert (counter.read(), len(outcome)) == ((1, 0) if in_flight else (0, 1))
     assert is_free(lock, name)
+
+
+@pytest.mark.parametrize("way", ["sync_to_async", "to_thread"])
+def test_work_that_a_failed_block_leaves_running_cannot_write(name, counter, way):
+    reached, go, done = (threading.Event() for _ in range(3))
+
+    def work():
+        try:
+            reached.set()
+            assert go.wait(30)
+            with suppress(LockLost), lock(name + ":inner"):
+                counter.write(1)
+        finally:
+            connection.close()
+            done.set()
+
+    async def fail():
+        await asyncio.to_thread(reached.wait)
+        raise KeyError
+
+    async def main():
+        started = asyncio.to_thread(work) if way == "to_thread" else sync_to_async(work)()
+        with pytest.raises(KeyError):
+            async with lock(name):
+                await asyncio.gather(started, fail())
+        go.set()
+        await asyncio.to_thread(done.wait)
+
+    run_async(main())
+    assert counter.read() == 0
+
+
+def test_a_task_does_not_reenter_a_grant_that_its_abandoned_query_keeps(name):
+    async def main():
+        async with lock(name) as lease:
+            keeper().share(lease._grants[0], query := Query())
+        with pytest.raises(LockTimeout):
+            await lock(name, wait=0).aacquire()
+        await asyncio.to_thread(keeper().leave, lease._grants[0], query)
+
+    run_async(main())
+
+
+def test_blocks_that_end_out_of_order_or_in_another_task_stop_no_query(name, counter):
+    add_one = sync_to_async(counter.add_one)
+
+    async def stream():
+        async with lock(name):
+            yield
+
+    async def main():
+        generator = stream()
+        await anext(generator)
+        await asyncio.ensure_future(generator.aclose())
+        await add_one()
+        async with AsyncExitStack() as first:
+            await first.enter_async_context(lock(name))
+            async with lock(name + ":next"):
+                await first.aclose()
+                await add_one()
+                started = asyncio.ensure_future(later())
+        ended.set()
+        await started
+
+    async def later():
+        await ended.wait()
+        await add_one()
+
+    ended = asyncio.Event()
+    run_async(main())
+    assert counter.read() == 3
 
 
 def test_a_task_does_not_reenter_a_block_that_its_abandoned_call_is_still_in(name):
@@ -276,8 +348,9 @@ def test_a_time_limit_by_signal_leaks_no_lock_and_no_connection(name):
 
 def test_a_block_whose_with_statement_is_gone_is_no_longer_renewed(name):
     def work():
-        lock(name, ttl=0.6).__enter__()
+        lease = lock(name, ttl=0.6).__enter__()
         until(lambda: is_free(lock, name))
+        assert lease.lost
 
     Child(work).result()
 

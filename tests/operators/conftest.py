@@ -13,10 +13,8 @@ from tests.browser import browser, open_page  # noqa: F401
 
 @pytest.fixture(autouse=True)
 def empty_stores(transactional_db):
-    """The flush frees what this process holds, but not what killed children left in Redis."""
-    backends = aliases()
-    yield
-    for backend in backends:
+    """A flush frees what this process holds, but not what killed children left behind."""
+    for backend in aliases():
         for held in held_locks(backend):
             force_release(held.name, backend=backend)
 

@@ -8,6 +8,7 @@ import pytest
 from asgiref.sync import async_to_sync
 from django.db import IntegrityError, OperationalError, connection, transaction
 from django.db.models import F
+from django.utils.functional import SimpleLazyObject
 
 from django_locking import (
     LockLost,
@@ -79,6 +80,26 @@ def test_a_call_like_one_that_just_lost_locks_its_row_from_the_start(monkeypatch
     assert locked == [False, True, True, False]
 
 
+@servers
+def test_no_row_is_locked_ahead_of_the_functions_own_lock():
+    row = stale_copy()
+    copies, locked = [row], []
+
+    @retry_on_conflict
+    def visit():
+        locked.append(is_locked(row))
+        with lock("visit"):
+            add_one(copies.pop() if copies else Order.objects.get())
+
+    visit()
+    visit()
+    assert locked == [False, False, False]
+
+
+def test_a_lazy_argument_is_not_loaded():
+    assert retry_on_conflict(lambda user: "done")(SimpleLazyObject(pytest.fail)) == "done"
+
+
 @pytest.mark.parametrize("snapshot", [False, True])
 def test_it_does_not_give_up_on_a_hot_row(snapshot):
     Order.objects.create()
@@ -100,6 +121,7 @@ def test_it_does_not_give_up_on_a_hot_row(snapshot):
     assert Order.objects.get().count == 120
 
 
+@servers
 def test_a_retry_holds_the_lost_row_and_those_saved_before_it(django_assert_max_num_queries):
     copy, wallet, locked = stale_copy(), Wallet.objects.create(), []
 
