@@ -36,6 +36,8 @@ _MOST_ATTEMPTS = 100
 _MOST_FUTILE = 3
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.002, 0.05
 _MOST_REMEMBERED = 100
+# A function with locks of its own risks their order only when plain repeats have not helped.
+_MOST_UNLOCKED = 5
 
 # A call that had to retry makes its like lock the same rows from the start, for this long.
 _HOT_FOR = 1.0
@@ -191,7 +193,11 @@ class _Attempts:
     def _begin(self, outermost: bool) -> AbstractContextManager[Any]:
         """A retry first locks what it lost, so that it waits in line and can't lose that again."""
         in_line = self.locks_first or self.made > 1
-        if self.has_own_locks and self.connection.vendor != "sqlite":
+        if (
+            self.has_own_locks
+            and self.made <= _MOST_UNLOCKED
+            and self.connection.vendor != "sqlite"
+        ):
             self.contested, in_line = [], False
         if not in_line or not (outermost or self.contested):
             return transaction.atomic(self.connection.alias)

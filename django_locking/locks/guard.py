@@ -57,13 +57,15 @@ def _good_grants(query: Query, kept: list[Grant]) -> list[Grant]:
         lease = block.lease
         if lease._grants[0].inherited:
             continue
+        held = () if lease._released else lease._grants  # Read once: another thread may end it.
         if block.task is not None:
-            if not lease._released:
-                kept += [grant for grant in lease._grants if keeper().share(grant, query)]
+            kept += [grant for grant in held if keeper().share(grant, query)]
             if block.left_behind():
-                raise lease._grants[0].error("its block ended while this work was still running")
-        if not lease._released:
-            grants += lease._grants
+                raise lease._grants[0].error(
+                    "its block ended while this work was still running (start a task that should "
+                    "outlive the block with context=contextvars.Context())"
+                )
+        grants += held
     for grant in grants:
         grant.check()
     return grants

@@ -1,5 +1,6 @@
 """Waiting in line for one name, a step at a time, so that sync and async callers share it."""
 
+import math
 import time
 from typing import NamedTuple
 
@@ -7,7 +8,7 @@ from django_locking.backends.base import NOT_QUEUED, Ticket
 from django_locking.exceptions import LockTimeout
 from django_locking.locks.grant import Grant
 from django_locking.locks.ledger import SHARED, Ledger, edit, micros, moment
-from django_locking.locks.pace import Pace
+from django_locking.locks.pace import SLOWEST_POLL, Pace
 
 # A waiter that dies holds up the rest until its ticket ends.
 TICKET_LIFE = 2.5
@@ -51,6 +52,7 @@ class Waiter:
         self._ticket = Ticket(grant.token, NOT_QUEUED, self._limit == SHARED, text)
         self._refresh_at = 0.0
         self._look_at = min(time.monotonic() + LONGEST_PAUSE, give_up)
+        self._first_look_at = time.monotonic() + 2 * SLOWEST_POLL
         self._pace = Pace()
 
     def step(self, woken: bool) -> Pause | None:
@@ -69,7 +71,10 @@ class Waiter:
                 return self._look(ahead)
         if take(grant, self._text, turn=True):
             return None
-        return self._look(self._count_ahead()) if woken else self._pause()
+        # The record may hold our own grant, whose reply went astray, or a new expiry.
+        if woken or time.monotonic() >= self._first_look_at:
+            return self._look(self._count_ahead())
+        return self._pause()
 
     def _count_ahead(self) -> int:
         ahead = self._grant.backend.ahead(self._grant.key, self._ticket)
@@ -78,6 +83,7 @@ class Waiter:
 
     def _look(self, ahead: int) -> Pause | None:
         grant, limit, last_try = self._grant, self._limit, self.out_of_time()
+        self._first_look_at = math.inf
 
         def join_if_admitted(ledger: Ledger) -> Ledger:
             if ledger.holders and grant.token not in ledger.holders and ledger.admits(limit, ahead):

@@ -1,6 +1,7 @@
 """Cancellations, signal handlers, receivers and manual transactions."""
 
 import asyncio
+import contextvars
 import gc
 import random
 import signal
@@ -107,6 +108,25 @@ def test_work_that_a_failed_block_leaves_running_cannot_write(name, counter, way
 
     run_async(main())
     assert counter.read() == 0
+
+
+def test_a_task_with_a_context_of_its_own_outlives_a_failed_block(name, counter):
+    async def main():
+        ended = asyncio.Event()
+
+        async def later():
+            await ended.wait()
+            await asyncio.to_thread(lambda: (counter.add_one(), connection.close()))
+
+        with suppress(KeyError):
+            async with lock(name):
+                task = asyncio.create_task(later(), context=contextvars.Context())
+                raise KeyError
+        ended.set()
+        await task
+
+    run_async(main())
+    assert counter.read() == 1
 
 
 def test_a_task_does_not_reenter_a_grant_that_its_abandoned_query_keeps(name):

@@ -25,6 +25,7 @@ from .models import Order, Owner, Page, Wallet
 from .rivals import (
     OtherRouter,
     commits,
+    elsewhere,
     held,
     is_locked,
     only_on,
@@ -94,6 +95,22 @@ def test_no_row_is_locked_ahead_of_the_functions_own_lock():
     visit()
     visit()
     assert locked == [False, False, False]
+
+
+@servers
+def test_a_function_with_a_lock_of_its_own_still_gets_a_hot_row():
+    row, runs = Order.objects.create(), []
+
+    @retry_on_conflict
+    @lock("visit")
+    def visit():
+        runs.append(order := Order.objects.get())
+        if not is_locked(row):
+            elsewhere(lambda: Order.objects.update(count=F("count") + 1))
+        add_one(order)
+
+    visit()
+    assert len(runs) == Order.objects.get().count == 6
 
 
 def test_a_lazy_argument_is_not_loaded():
