@@ -97,8 +97,11 @@ class PostgreSQLLink(SqlLink):
         self.driver.pgconn.send_query(b"SELECT pg_backend_pid()")
         if self._reply().rows != [(self.driver.pgconn.backend_pid,)]:
             return False
-        # A plan that is made while the table is small must still serve when it has grown.
-        self.driver.pgconn.send_query(b"SET enable_seqscan = off; SET jit = off")
+        # A plan that is made while the table is small must still serve when it has grown, and
+        # only a plain index scan marks deleted tickets for later scans to skip.
+        self.driver.pgconn.send_query(
+            b"SET enable_seqscan = off; SET enable_bitmapscan = off; SET jit = off"
+        )
         self._reply()
         return True
 
