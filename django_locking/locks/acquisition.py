@@ -20,7 +20,7 @@ from django_locking.locks.lease import Lease
 from django_locking.locks.ledger import SHARED, Holder, Terms, to_key
 from django_locking.locks.leftovers import end_with_test
 from django_locking.locks.offload import offload
-from django_locking.locks.waiting import Pause, Waiter, disagreement, take
+from django_locking.locks.waiting import Pause, Waiter, disagreement, extend_to_full_term, take
 
 
 class Options(NamedTuple):
@@ -104,6 +104,7 @@ class Acquisition:
                     waited = time.monotonic() - began
                     events.timed_out.emit(backend.alias, name, waited=waited, holder=error.holder)
                     raise
+            extend_to_full_term(grant)
             lease._grants.append(grant)
             self._pending = None
             grants.add(grant)

@@ -111,7 +111,8 @@ class Grant:
             if claim is None or not claim.terms.ttl:
                 return None
             expires = ledger.now + micros(self.span(ledger.asked))
-            ledger.put(claim._replace(expires=max(claim.expires, expires)))
+            rests_until = claim.since + micros(self.min_hold)
+            ledger.put(claim._replace(expires=max(claim.expires, expires, rests_until)))
             return ledger.asked
 
         asked = edit(self.backend, self.key, extend)

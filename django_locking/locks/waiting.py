@@ -14,6 +14,8 @@ from django_locking.locks.pace import SLOWEST_POLL, Pace
 TICKET_LIFE = 2.5
 TICKET_REFRESH = 1.0
 LONGEST_PAUSE = 0.5
+# A request that timed out may still land, with nobody to free it. So no claim starts out longer.
+LONGEST_FIRST_TERM = 300.0
 
 
 class Pause(NamedTuple):
@@ -25,14 +27,24 @@ class Pause(NamedTuple):
 def take(grant: Grant, text: str, *, turn: bool) -> bool:
     """The one step that gets a name that nobody holds."""
     asked = time.monotonic()
-    fence = grant.backend.take(grant.key, grant.token, text, micros(_first_duration(grant)), turn)
+    fence = grant.backend.take(grant.key, grant.token, text, micros(_first_term(grant)), turn)
     if fence is not None:
         _begin(grant, asked, fence, floor=fence, place=0)
     return fence is not None
 
 
-def _first_duration(grant: Grant) -> float:
+def extend_to_full_term(grant: Grant) -> None:
+    """Must follow a grant before any work runs under it."""
+    if _full_term(grant) > LONGEST_FIRST_TERM:
+        grant.renew()
+
+
+def _full_term(grant: Grant) -> float:
     return max(min(grant.terms.ttl, grant.terms.max_hold), grant.min_hold)
+
+
+def _first_term(grant: Grant) -> float:
+    return min(_full_term(grant), LONGEST_FIRST_TERM)
 
 
 def _begin(grant: Grant, started: float, fence: int, floor: int, place: int) -> None:
@@ -87,7 +99,7 @@ class Waiter:
 
         def join_if_admitted(ledger: Ledger) -> Ledger:
             if ledger.holders and grant.token not in ledger.holders and ledger.admits(limit, ahead):
-                ledger.join(grant.token, grant.terms, _first_duration(grant))
+                ledger.join(grant.token, grant.terms, _first_term(grant))
             return ledger
 
         ledger = edit(grant.backend, grant.key, join_if_admitted)

@@ -5,12 +5,14 @@ import socket
 import threading
 import time
 from contextlib import contextmanager, suppress
+from datetime import timedelta
 
 import pytest
 from django.apps import apps
 from django.db import connections
 
-from django_locking import LockBackendError, LockLost, held_locks, lock
+from django_locking import LockBackendError, LockLost, force_release, held_locks, lock
+from django_locking.locks.keeper import keeper
 from django_locking.testing.contract.processes import Child
 from django_locking.testing.contract.support import until
 from testproject.environment import database, redis_cache
@@ -25,6 +27,7 @@ class Proxy:
     def __init__(self, port):
         self.drop_replies, self.trigger = 0, b""
         self.flowing = threading.Lock()  # Hold it, and the store hangs.
+        self.delays = []  # Events: a request with the trigger takes one and waits for it.
         self.listener = socket.create_server((HOST, 0))
         self.port = self.listener.getsockname()[1]
         threading.Thread(target=self._accept, args=(port,), daemon=True).start()
@@ -40,7 +43,11 @@ class Proxy:
             while data := (source := select.select([client, server], [], [])[0][0]).recv(65536):
                 with self.flowing:
                     pass
-                if source is client:
+                if source is client and self.delays and self.trigger in data:
+                    self.delays.pop().wait(30)
+                    server.sendall(data)
+                    server.recv(65536)
+                elif source is client:
                     doomed = self.drop_replies and self.trigger in data
                     server.sendall(data)
                 elif doomed:
@@ -144,6 +151,22 @@ def test_a_dropped_reply_to_an_acquire_leaves_no_orphan_and_no_second_grant(run,
                 lock("dropped", ttl=None).acquire()
         assert proxy.drop_replies == 0
         until(lambda: not held_locks())
+
+    run(scenario)
+
+
+@pytest.mark.parametrize("options", [{"ttl": None}, {"ttl": 86400}, {"min_hold": 86400}], ids=str)
+def test_an_acquire_that_lands_after_its_caller_gave_up_ends_soon(run, options):
+    def scenario(proxy):
+        arrive = threading.Event()
+        proxy.delays, proxy.trigger = [arrive], b"belated"
+        with pytest.raises(LockBackendError):
+            lock("belated", **options).acquire()
+        until(lambda: not keeper()._unfreed)  # The clean-up has been, and has found nothing.
+        arrive.set()
+        (orphan,) = until(held_locks)
+        force_release("belated")
+        assert (orphan.expires_in or timedelta.max) <= timedelta(minutes=5)
 
     run(scenario)
 

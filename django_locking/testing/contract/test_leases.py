@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from contextlib import nullcontext
 
 import pytest
 
@@ -145,6 +146,18 @@ def test_a_clean_exit_releases_what_the_process_holds(lock, name, held):
     process.join(30)
     assert process.exitcode == 0
     assert held() == []
+
+
+@pytest.mark.parametrize("option", ["ttl", "min_hold"])
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_long_term_is_in_the_store_before_the_block_runs(
+    lock, name, backend, held, option, shared
+):
+    with holder(lock(name, shared=True)) if shared else nullcontext():
+        with lock(name, shared=shared, **{option: 86400}):
+            remaining = held()[-1].expires_in
+        force_release(name, backend=backend)
+    assert 86300 < remaining.total_seconds() < 86401
 
 
 def test_an_acquire_that_is_sent_twice_grants_once(lock, name, backend, held, monkeypatch):
