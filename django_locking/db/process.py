@@ -6,6 +6,8 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -46,19 +48,21 @@ class Background:
     def __init__(self) -> None:
         self.thread: threading.Thread | None = None
         self._due: dict[Callable[[], None], float] = {}
-        self._changed = threading.Condition()
+        # Not a Condition: that is Python code, and a signal handler's exception can leave it held.
+        self._mutex = threading.RLock()
+        self._changes: SimpleQueue[None] = SimpleQueue()
 
     def schedule(self, chore: Callable[[], None], at: float) -> None:
         """Run `chore` once, no later than `at` on the monotonic clock."""
         if at >= self._due.get(chore, math.inf):
             return
-        with self._changed:
+        with self._mutex:
             if self.thread is None:
                 thread = threading.Thread(target=self._run, name="django_locking", daemon=True)
                 thread.start()
                 self.thread = thread
+            self._changes.put(None)  # First, so that an interruption leaves no chore unannounced.
             self._due[chore] = min(at, self._due.get(chore, math.inf))
-            self._changed.notify()
 
     def _run(self) -> None:
         while chore := self._wait_for_chore():
@@ -69,18 +73,20 @@ class Background:
                 self.schedule(chore, time.monotonic() + 1)
 
     def _wait_for_chore(self) -> Callable[[], None] | None:
-        with self._changed:
-            if self.thread is not threading.current_thread():
-                return None
-            while self._due:
+        while True:
+            with self._mutex:
+                if self.thread is not threading.current_thread():
+                    return None
+                if not self._due:
+                    self.thread = None
+                    return None
                 chore = min(self._due, key=self._due.__getitem__)
                 delay = self._due[chore] - time.monotonic()
                 if delay <= 0:
                     del self._due[chore]
                     return chore
-                self._changed.wait(delay)
-            self.thread = None
-            return None
+            with suppress(Empty):
+                self._changes.get(timeout=delay)
 
 
 background = PerProcess(Background)

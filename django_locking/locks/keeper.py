@@ -7,7 +7,7 @@ import os
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from contextlib import suppress
 from multiprocessing import parent_process, util
 
@@ -26,14 +26,11 @@ LONGEST_CLEAN_UP = 3600.0
 
 
 class User:
-    """What the keeper knows of a lease."""
+    """A lease or a transaction, as it keeps a grant."""
 
-    _released = False
-    _lock: Callable[[], object] | None = None  # For a block, a weak reference to its Lock.
-
-    def _deserted(self) -> bool:
-        """Whether its `with` statement is gone, which holds the Lock for as long as it runs."""
-        return self._lock is not None and self._lock() is None
+    def _leave_if_deserted(self, grant: Grant) -> None:
+        """Asked at each renewal: a signal handler's exception can skip any `finally`."""
+        raise NotImplementedError
 
 
 class Keeper:
@@ -78,16 +75,17 @@ class Keeper:
 
     def end(self, grant: Grant, *, unless_used: bool = False) -> None:
         lost = bool(grant.fence) and grant.is_lost()
-        with self._mutex:
-            if grant.ended or (unless_used and grant.users):
-                return
-            grant.ended = True
-        self._forget(grant)
         try:
+            with self._mutex:
+                if grant.ended or (unless_used and grant.users):
+                    return
+                grant.ended = True
+            self._forget(grant)
             if not grant.free() and grant.fence and not lost:
                 grant.lose(GONE)
         except BaseException as error:
-            self.free_later(grant)
+            if grant.ended:
+                self.free_later(grant)
             if not isinstance(error, LockBackendError):
                 raise
             # The work was done under a good lease, so this is no reason to fail it.
@@ -146,13 +144,9 @@ class Keeper:
         self._background.schedule(self._renew, min(times, default=math.inf))
 
     def _drop_deserters(self, grant: Grant) -> None:
-        """A signal handler's exception can strike where no `finally` covers a lease."""
         for user in list(grant.users):
-            if isinstance(user, User) and user._deserted():
-                grant.users.discard(user)
-                if not grant.users:
-                    grant.lose("its `with` statement ended without leaving the block")
-                user._released = True
+            if isinstance(user, User):
+                user._leave_if_deserted(grant)
         self.leave(grant, None)
 
     def _end_all(self) -> None:

@@ -1,5 +1,6 @@
 """What the holder of a lock has in hand."""
 
+from collections.abc import Callable
 from functools import partial
 
 from asgiref.sync import sync_to_async
@@ -15,6 +16,9 @@ from django_locking.locks.offload import offload, to_the_end
 
 class Lease(User):
     """One acquisition of a lock, of all its names if it has several."""
+
+    _released = False
+    _lock: Callable[[], object] | None = None  # For a block, a weak reference to its Lock.
 
     def __init__(self, names: tuple[str, ...]) -> None:
         self.name = names[0]
@@ -60,6 +64,14 @@ class Lease(User):
                 await to_the_end(sync_to_async(transaction.join_open_transactions)(self._grants))
         finally:
             await offload(partial(self._end, succeeded=True))
+
+    def _leave_if_deserted(self, grant: Grant) -> None:
+        # A `with` statement holds the Lock for as long as it runs.
+        if self._lock is not None and self._lock() is None:
+            grant.users.discard(self)
+            if not grant.users:
+                grant.lose("its `with` statement ended without leaving the block")
+            self._released = True
 
     def _end(self, *, succeeded: bool) -> None:
         """After a failure the loss goes unraised, so that it never replaces the caller's error."""

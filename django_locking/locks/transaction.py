@@ -13,10 +13,10 @@ from django_locking.db.isolation import SQLITE_ADVICE, execute_unseen
 from django_locking.exceptions import LockError
 from django_locking.locks import fencing
 from django_locking.locks.grant import Grant
-from django_locking.locks.keeper import keeper
+from django_locking.locks.keeper import User, keeper
 
 
-class Transaction(transactions.Observer):
+class Transaction(transactions.Observer, User):
     """The grants that one transaction keeps."""
 
     def __init__(self, connection: BaseDatabaseWrapper, savepoint: str | None) -> None:
@@ -25,6 +25,8 @@ class Transaction(transactions.Observer):
         # From where in the transaction each matters, until a rollback undoes that work.
         self.checked: dict[Grant, int] = {}
         self.fenced: set[Grant] = set()
+        self._observers = transactions.observers(connection)
+        self._overdue: set[Grant] = set()
 
     @classmethod
     def of(cls, connection: BaseDatabaseWrapper) -> "Transaction | None":
@@ -80,6 +82,12 @@ class Transaction(transactions.Observer):
         for grant in list(self.kept):
             if not grant.inherited:
                 keeper().leave(grant, self)
+
+    def _leave_if_deserted(self, grant: Grant) -> None:
+        if self._observers.get(Transaction) is not self:
+            if grant in self._overdue:  # The first time, its own thread may be about to leave.
+                grant.users.discard(self)
+            self._overdue.add(grant)
 
 
 class FirstQuery(transactions.Observer):

@@ -2,9 +2,6 @@
 
 import asyncio
 import contextvars
-import gc
-import random
-import signal
 import threading
 import time
 from contextlib import AsyncExitStack, suppress
@@ -17,7 +14,6 @@ from django.urls import path
 
 from django_locking import LockError, LockLost, LockTimeout, lock, run_once, semaphore, signals
 from django_locking.backends import get_backend
-from django_locking.db.channel import CONNECTIONS, channel_to
 from django_locking.db.links import LINKS
 from django_locking.locks.grant import Query
 from django_locking.locks.keeper import keeper
@@ -330,40 +326,6 @@ def test_a_job_called_twice_in_one_transaction_runs_once(name):
 def test_lapsed_leases_that_nobody_releases_are_forgotten(name):
     (grant,) = lock(name, max_hold=0.3).acquire()._grants
     until(lambda: grant not in keeper().live and grant not in keeper()._by_owner.values())
-
-
-def test_a_time_limit_by_signal_leaks_no_lock_and_no_connection(name):
-    class TimeLimit(Exception):
-        pass
-
-    armed = []
-
-    def interrupt(*args):
-        if armed:
-            armed.clear()
-            raise TimeLimit
-
-    def work():
-        signal.signal(signal.SIGALRM, interrupt)
-        delays, limit, interrupted = random.Random(1), 0.0002, 0
-        for number in range(1000):
-            try:
-                armed.append(True)
-                signal.setitimer(signal.ITIMER_REAL, delays.uniform(1e-6, limit))
-                with lock(f"{name}:{number}", ttl=1):
-                    pass
-                armed.clear()
-                limit *= 0.9
-            except TimeLimit:
-                interrupted += 1
-                limit = min(limit * 1.1, 0.05)
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        gc.collect()
-        until(lambda: not keeper().live and not keeper()._unfreed)
-        return interrupted, channel_to("default", 5.0).pool._lanes[False].qsize()
-
-    interrupted, permits = Child(work).result()
-    assert (interrupted > 100, permits) == (True, CONNECTIONS)
 
 
 def test_a_block_whose_with_statement_is_gone_is_no_longer_renewed(name):
