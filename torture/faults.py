@@ -179,8 +179,11 @@ class Faults:
         self.crew.wait_for("a failover", lambda: sentinel.primary_port() == new.port)
         self.replace(self.random.choice(self.crew.alive))
         self.crew.wait_for_progress()
-        time.sleep(TTL / 2)
+        time.sleep(TTL)  # for the leases that the replica had copied to run out
+        for _ in range(3):  # across the two, a successor need not wait for the lease to end
+            self.overtake_holder()
         old.follow(new)
+        self.crew.wait_for_progress()  # blocks that the old primary let in may still be running
         self.two_primaries.append((began, time.monotonic()))
 
     def prepare_failover(self, sentinel: Sentinel) -> tuple[Redis, Redis]:
