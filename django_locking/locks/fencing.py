@@ -2,8 +2,10 @@
 
 A block raises its name's fence row before its transaction reads, and locks that row just before
 the commit. So either an older holder commits before the newer one begins, or it does not commit.
+Two primaries of a store can give out the same fence; the row's token says who came with it first.
 """
 
+import math
 from collections.abc import Iterable
 
 from django.db.backends.base.base import BaseDatabaseWrapper
@@ -27,11 +29,11 @@ class FenceTable:
         self.prune = Pruner(channel, "source_lock_fence", self.obsolete).prune
         self.raise_fence = channel.upsert(
             "source_lock_fence",
-            values={"digest": "%s", "fence": "%s", "since": channel.now},
-            changes={"since": "{new[since]}", "fence": "{new[fence]}"},
+            values={"digest": "%s", "fence": "%s", "token": "%s", "since": channel.now},
+            changes={"since": "{new[since]}", "token": "{new[token]}", "fence": "{new[fence]}"},
             # A needless rewrite would fail a fellow holder's check under a PostgreSQL snapshot.
             when="({old[fence]} < {new[fence]} OR {old[fence]} = {new[fence]} "
-            "AND {old[since]} < {new[since]} - 3600000000)",
+            "AND {old[token]} = {new[token]} AND {old[since]} < {new[since]} - 3600000000)",
             returning="fence",
         )
 
@@ -57,9 +59,9 @@ def raise_fences(connection: BaseDatabaseWrapper, grants: Iterable[Grant]) -> No
     inside = raised_inside(connection)
     for grant in grants:
         if inside:
-            execute_unseen(connection, table.raise_fence, (_row(grant), grant.floor))
+            execute_unseen(connection, table.raise_fence, (_row(grant), *grant.floor))
         else:
-            table.channel.execute(table.raise_fence, (_row(grant), grant.floor))
+            table.channel.execute(table.raise_fence, (_row(grant), *grant.floor))
         if keeper().time_to_prune(table):
             if inside:
                 execute_unseen(connection, f"DELETE FROM source_lock_fence WHERE {table.obsolete}")
@@ -68,11 +70,12 @@ def raise_fences(connection: BaseDatabaseWrapper, grants: Iterable[Grant]) -> No
 
 
 def check_fences(connection: BaseDatabaseWrapper, grants: Iterable[Grant]) -> None:
-    sql = "SELECT fence FROM source_lock_fence WHERE digest = %s"
+    sql = "SELECT fence, token FROM source_lock_fence WHERE digest = %s"
     if connection.features.has_select_for_update:
         sql += " FOR UPDATE"
     for grant in sorted(grants, key=_row):  # One order, so that two checks can't deadlock.
         rows = execute_unseen(connection, sql, (_row(grant),))
-        if not rows or rows[0][0] > grant.fence:
+        fence, token = rows[0] if rows else (math.inf, "")
+        if fence >= grant.fence and token != grant.token:
             grant.lose("a newer holder has begun its transaction")
         grant.check()

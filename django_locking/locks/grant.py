@@ -34,7 +34,8 @@ class Grant:
     """Times are on this process's monotonic clock; `started` is never after the store's start."""
 
     fence = 0  # Until it is granted.
-    floor = 0  # Grants with a lower fence, in the same place, had ended when this one began.
+    # A fence and its token. Lower grants, in the same place, had ended when this one began.
+    floor = (0, "")
     place = 0
     min_hold = started = granted = deadline = due = 0.0
     loss: str | None = None

@@ -29,7 +29,7 @@ def take(grant: Grant, text: str, *, turn: bool) -> bool:
     asked = time.monotonic()
     fence = grant.backend.take(grant.key, grant.token, text, micros(_first_term(grant)), turn)
     if fence is not None:
-        _begin(grant, asked, fence, floor=fence, place=0)
+        _begin(grant, asked, fence, floor=(fence, grant.token), place=0)
     return fence is not None
 
 
@@ -47,7 +47,7 @@ def _first_term(grant: Grant) -> float:
     return min(_full_term(grant), LONGEST_FIRST_TERM)
 
 
-def _begin(grant: Grant, started: float, fence: int, floor: int, place: int) -> None:
+def _begin(grant: Grant, started: float, fence: int, floor: tuple[int, str], place: int) -> None:
     grant.started, grant.granted = started, time.monotonic()
     grant.floor, grant.place = floor, place
     grant.confirm(started, grant.span(started))
@@ -104,8 +104,8 @@ class Waiter:
 
         ledger = edit(grant.backend, grant.key, join_if_admitted)
         if claim := ledger.holders.get(grant.token):  # Also if a reply to take() went astray.
-            oldest = min(each.fence for each in ledger.holders.values())
-            floor = oldest if limit == SHARED else claim.fence
+            fellows = ledger.holders.values() if limit == SHARED else [claim]
+            floor = min((each.fence, each.token) for each in fellows)
             started = ledger.asked - max(ledger.now - claim.since, 0) / 1e6
             _begin(grant, started, claim.fence, floor, claim.terms.place)
             self._leave_queue()

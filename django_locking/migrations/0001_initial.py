@@ -34,6 +34,7 @@ class Migration(migrations.Migration):
             fields=[
                 ("digest", models.CharField(max_length=64, primary_key=True, serialize=False)),
                 ("fence", models.BigIntegerField()),
+                ("token", models.CharField(max_length=32)),
                 ("since", models.BigIntegerField()),
             ],
             options={

@@ -48,6 +48,7 @@ class SourceLockFence(models.Model):
 
     digest = models.CharField(primary_key=True, max_length=64)
     fence = models.BigIntegerField()
+    token = models.CharField(max_length=32)
     since = models.BigIntegerField()
 
     class Meta:

@@ -9,6 +9,7 @@ from django.db import connection, transaction
 from django_locking import LockError, LockLost, force_release, signals
 from django_locking.backends import get_backend
 from django_locking.locks.grant import Grant
+from django_locking.locks.ledger import to_key
 from django_locking.testing.contract.processes import Child, race
 from django_locking.testing.contract.support import (
     in_thread,
@@ -166,6 +167,24 @@ def test_the_database_refuses_an_older_holder_that_believes_in_its_lease(
         with pytest.raises(LockLost, match="newer holder"):
             child.result()
     assert counter.read() == 10
+
+
+def test_of_two_holders_with_the_same_fence_one_commits(lock, name, backend, counter, monkeypatch):
+    """Two primaries of one store can grant a name in the same microsecond."""
+    if connection.vendor == "sqlite":
+        pytest.skip("one transaction writes at a time")
+    monkeypatch.setattr(Grant, "verify", lambda grant: None)  # Each one's own primary agrees.
+    store = get_backend(backend)
+    take = store.take
+
+    with lock(name, atomic=True) as lease:
+        value = counter.read()
+        store.free(to_key(name), lease._grants[0].token)
+        monkeypatch.setattr(store, "take", lambda *args: take(*args) and lease.fence)
+        with pytest.raises(LockLost, match="newer holder"):
+            in_thread(lock(name, atomic=True)(counter.add_one))
+        counter.write(value + 1)
+    assert counter.read() == 1
 
 
 def test_holders_side_by_side_do_not_fence_each_other_out(lock, semaphore, name, counter):
