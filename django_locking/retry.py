@@ -149,8 +149,9 @@ class _Attempts:
         while True:
             self.made += 1
             self.saved.clear()
-            entered, token = False, _running.set((*_running.get(), self))
+            entered, around = False, _running.get()
             try:
+                _running.set((*around, self))
                 with self._begin(outermost):
                     entered = True
                     if outermost:
@@ -169,7 +170,7 @@ class _Attempts:
                     raise
                 pause = not isinstance(error, StaleObjectError) or self.futile or self.has_own_locks
             finally:
-                _running.reset(token)
+                _running.set(around)
             if pause:
                 time.sleep(
                     random.uniform(0, min(_FIRST_PAUSE * 2 ** min(self.made, 9), _LONGEST_PAUSE))

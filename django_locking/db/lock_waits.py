@@ -109,8 +109,10 @@ def session_setting(
 ) -> Iterator[int]:
     """Yield the former value. It goes back even in a broken transaction or under a lost lease."""
     ((before,),) = execute_unseen(connection, read)
-    execute_unseen(connection, write.format(value))
     try:
+        execute_unseen(connection, write.format(value))
         yield before
-    finally:
         execute_unseen(connection, write.format(before))
+    except BaseException:  # Not `finally`, which a signal handler's exception could cut short.
+        execute_unseen(connection, write.format(before))
+        raise

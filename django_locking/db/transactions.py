@@ -21,6 +21,9 @@ class Observer:
     def committing(self, savepoint: str | None) -> None:
         """Runs before COMMIT or RELEASE SAVEPOINT. An error here rolls that work back."""
 
+    def rolling_back(self, savepoint: str | None) -> None:
+        """Runs before a rollback, for what must hold even if finished() is interrupted."""
+
     def finished(self, savepoint: str | None, committed: bool) -> None:
         """Runs after the work was committed, released or rolled back. Must not raise."""
 
@@ -158,8 +161,14 @@ class _Watch:
         except BaseException:
             self._abort(sid)
             raise
-        commit()
-        return self._finish(sid, sound)
+        try:
+            commit()
+            return self._finish(sid, sound)
+        except BaseException as error:
+            # After an interruption, set_autocommit() would run the checks in a new transaction.
+            if sid is None and not isinstance(error, Error):
+                self._abort(sid)
+            raise
 
     def _abort(self, sid: str | None) -> None:
         # atomic() rolls back only after a DatabaseError. After any other error it would turn
@@ -174,11 +183,15 @@ class _Watch:
                 self.connection.close()
 
     def _roll_back(self, roll_back: Callable[[], None], sid: str | None = None) -> None:
-        refused = sid is None and self.connection.in_atomic_block
+        if sid is None and self.connection.in_atomic_block:  # Django refuses this.
+            return roll_back()
         try:
-            roll_back()
+            for observer in list(self.observers.values()):
+                observer.rolling_back(sid)
         finally:
-            if not refused:
+            try:
+                roll_back()
+            finally:
                 self._finish(sid, committed=False)
 
     def _close(self, close: Callable[[], None]) -> None:

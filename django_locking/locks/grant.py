@@ -40,6 +40,7 @@ class Grant:
     min_hold = started = granted = deadline = due = 0.0
     loss: str | None = None
     ended = False
+    _overdue: frozenset[object] = frozenset()
 
     def __init__(
         self, backend: Backend, name: str, key: str, owner: Hashable, terms: Terms
@@ -54,6 +55,12 @@ class Grant:
     @property
     def inherited(self) -> bool:
         return self.pid != os.getpid()
+
+    def drop_if_overdue(self, user: object) -> None:
+        """`user` is over. The first time that is noticed, its own thread may be about to leave."""
+        if user in self._overdue:
+            self.users.discard(user)
+        self._overdue = self._overdue.intersection(self.users.copy()) | {user}
 
     def span(self, now: float) -> float:
         """How long a renewal that is sent at `now` may make it last."""

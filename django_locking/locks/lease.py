@@ -72,6 +72,8 @@ class Lease(User):
             if not grant.users:
                 grant.lose("its `with` statement ended without leaving the block")
             self._released = True
+        elif self._released:
+            grant.drop_if_overdue(self)
 
     def _end(self, *, succeeded: bool) -> None:
         """After a failure the loss goes unraised, so that it never replaces the caller's error."""

@@ -26,7 +26,6 @@ class Transaction(transactions.Observer, User):
         self.checked: dict[Grant, int] = {}
         self.fenced: set[Grant] = set()
         self._observers = transactions.observers(connection)
-        self._overdue: set[Grant] = set()
 
     @classmethod
     def of(cls, connection: BaseDatabaseWrapper) -> "Transaction | None":
@@ -85,9 +84,7 @@ class Transaction(transactions.Observer, User):
 
     def _leave_if_deserted(self, grant: Grant) -> None:
         if self._observers.get(Transaction) is not self:
-            if grant in self._overdue:  # The first time, its own thread may be about to leave.
-                grant.users.discard(self)
-            self._overdue.add(grant)
+            grant.drop_if_overdue(self)
 
 
 class FirstQuery(transactions.Observer):

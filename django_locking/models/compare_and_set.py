@@ -49,10 +49,12 @@ def compare_and_set(
     def write(rows: VersionedQuerySet[Model]) -> bool:
         # The version moves on only in a copy that has seen everything before this write.
         if scheme and seen is not None and rows.filter(**{scheme.name: seen}).update(**changes):
+            _assign(instance, values)  # First: with the new version, save() would undo the write.
             copies.note_write(instance, scheme, connection, seen + 1)
-        elif not rows.update(**changes):
+        elif rows.update(**changes):
+            _assign(instance, values)
+        else:
             return False
-        _assign(instance, values)
         return True
 
     def miss(found: list[Any]) -> Exception:

@@ -1,10 +1,8 @@
 """A signal handler's exception, such as Celery's soft time limit, at each point of a lock's use."""
 
 import gc
-import sys
 from contextlib import nullcontext, suppress
 from contextvars import Context
-from itertools import count
 
 import pytest
 from django.db import connection, transaction
@@ -16,29 +14,9 @@ from django_locking.locks import grant
 from django_locking.locks.keeper import keeper
 from django_locking.testing.contract.processes import Child
 from django_locking.testing.contract.support import holder, needs_database, until
+from tests.time_limits import TimeLimit, interrupt
 
 pytestmark = needs_database
-
-
-class TimeLimit(Exception):
-    pass
-
-
-def interrupt(point, work):
-    """Python runs signal handlers as a function starts and as a C function returns."""
-    points = count()
-
-    def profile(frame, event, argument):
-        if event in ("call", "c_return") and next(points) == point:
-            raise TimeLimit
-
-    with suppress(TimeLimit, LockTimeout):
-        sys.setprofile(profile)
-        try:
-            Context().run(work)
-        finally:
-            sys.setprofile(None)
-    return next(points) > point
 
 
 def at_rest():
@@ -46,21 +24,24 @@ def at_rest():
     return not (keeper().live or keeper()._unfreed or keeper()._renew in background()._due)
 
 
-def at_each_point(work, check, tidy_up=lambda: None):
+def at_each_point(work, check, tidy_up=lambda: None, prepare=lambda: None, points=100):
     def run():
         grant.LONGEST_RENEWAL_PERIOD = 0.002  # Renewal is what finds a deserted lease.
         gc.disable()
-        interrupt(-1, work)  # Fills the caches.
+        prepare()
+        work()  # Fills the caches.
+        prepare()
         point = 0
-        while interrupt(point, work):
+        while Context().run(interrupt, point, work):
             tidy_up()
             until(at_rest, patience=10)
             until(check, patience=2)  # Sooner than a ticket lapses.
+            prepare()
             point += 1
         return point, channel_to("default", 5.0).pool._lanes[False].qsize()
 
-    points, permits = Child(run).result()
-    assert (points > 100, permits) == (True, CONNECTIONS)
+    tried, permits = Child(run).result()
+    assert (tried > points, permits) == (True, CONNECTIONS)
 
 
 def test_a_block_leaves_no_lock_and_renewal_goes_on(lock, name, held):
@@ -85,10 +66,40 @@ def test_a_transaction_leaves_no_lock(name, atomic):
     at_each_point(work, lambda: not held_locks("default", search=name), reconnect)
 
 
+def test_an_interruption_just_after_commit_puts_the_connection_back_in_autocommit(name):
+    def work():
+        def commit(real_commit=connection._commit):
+            real_commit()
+            raise TimeLimit
+
+        connection._commit = commit
+        with pytest.raises(TimeLimit), lock(name, atomic=True):
+            pass
+        return connection.get_autocommit(), held_locks("default", search=name)
+
+    assert Child(work).result() == (True, [])
+
+
+@pytest.mark.once
+def test_a_release_that_is_tried_again_frees_the_name(name):
+    leases = []
+
+    def acquire():
+        leases.append(lock(name).acquire())
+
+    at_each_point(
+        lambda: leases[-1].release(),
+        lambda: not held_locks("default", search=name),
+        tidy_up=lambda: leases[-1].release(),
+        prepare=acquire,
+        points=40,
+    )
+
+
 @pytest.mark.once
 def test_a_wait_leaves_no_ticket(lock, name, queue_length):
     def work():
-        with lock(name, wait=0.005):
+        with suppress(LockTimeout), lock(name, wait=0.005):
             pass
 
     with holder(lock(name)):

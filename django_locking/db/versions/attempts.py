@@ -17,11 +17,12 @@ current_attempt = _current.get
 
 @contextmanager
 def repeated_attempt() -> Iterator[None]:
-    token = _current.set(next(_numbers))
+    outer = _current.get()
     try:
+        _current.set(next(_numbers))
         yield
     finally:
-        _current.reset(token)
+        _current.set(outer)
 
 
 def note_fresh(instance: Any) -> None:

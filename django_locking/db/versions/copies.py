@@ -237,7 +237,7 @@ def note_init(instance: Any, scheme: Scheme, given: dict[str, Any]) -> None:
 
 @contextmanager
 def version_kept_on_error(instances: Iterable[Any], scheme: Scheme) -> Iterator[None]:
-    """A copy whose insert fails is still a copy of the row that it came from."""
+    """A copy whose insert or refresh fails half way has seen no more than it had before."""
     held = []
     for instance in instances:
         settle(instance, scheme.name)

@@ -97,9 +97,10 @@ class CheckedWrites(Model):
         version = self.__dict__.get(scheme.name)
         fields = None if fields is None else list(fields)
         lazy = fields is not None and self.get_deferred_fields().issuperset(fields)
-        super().refresh_from_db(using, fields, source)
-        if isinstance(source.result, Model):
-            copies.note_refresh(self, scheme, source.result, version, lazy)
+        with copies.version_kept_on_error([self], scheme):
+            super().refresh_from_db(using, fields, source)
+            if isinstance(source.result, Model):
+                copies.note_refresh(self, scheme, source.result, version, lazy)
 
     def save_base(
         self,

@@ -47,27 +47,38 @@ class _Journal(Observer):
         self.connection = connection
         self.entries: list[Work] = []
 
+    # An entry goes only once it is settled, so that an interruption leaves none pending for ever.
+
+    def rolling_back(self, savepoint: str | None) -> None:
+        self._settle(savepoint, committed=False)
+
     def finished(self, savepoint: str | None, committed: bool) -> None:
-        ended = []
-        while self.entries and undoes(savepoint, self.entries[-1].first):
-            ended.append(self.entries.pop())
         if savepoint is not None and committed:
-            self._release(savepoint, ended)
-            return
-        for work in ended:
-            work.committed = committed
+            self._release(savepoint)
+        else:
+            self._settle(savepoint, committed)
         if savepoint is None:
             journals.discard(ref(self))
 
-    def _release(self, savepoint: str, ended: list[Work]) -> None:
+    def _settle(self, savepoint: str | None, committed: bool) -> None:
+        while self.entries and undoes(savepoint, self.entries[-1].first):
+            self.entries[-1].committed = committed
+            self.entries.pop()
+
+    def _release(self, savepoint: str) -> None:
+        entries, kept = self.entries, len(self.entries)
+        while kept and undoes(savepoint, entries[kept - 1].first):
+            kept -= 1
         before, now = int(savepoint.rpartition("_x")[2]) - 1, position(self.connection)
-        if not self.entries or self.entries[-1].last < before:
-            self.entries.append(Work(before, now))
-        outer = self.entries[-1]
+        if not kept or entries[kept - 1].last < before:
+            entries.insert(kept, Work(before, now))
+            kept += 1
+        outer = entries[kept - 1]
         outer.last = now
-        for work in ended:
+        for work in entries[kept:]:
             outer.tables |= work.tables
             work.merged_into = outer
+        del entries[kept:]
 
 
 # Those of all threads. It spares a read the dear look-up of its connection while there are none.

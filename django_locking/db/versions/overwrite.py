@@ -12,9 +12,10 @@ _permission: ContextVar[list[bool] | None] = ContextVar("allow_overwrite", defau
 @contextmanager
 def allow_overwrite() -> Iterator[None]:
     """Let this thread or task write from stale copies. The writes still raise the version."""
-    permission = [True]
+    permission: list[bool] = []
     token = _permission.set(permission)
     try:
+        permission.append(True)  # Only here, where no signal handler's exception can leave it on.
         yield
     finally:
         permission.clear()
