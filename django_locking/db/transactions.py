@@ -165,9 +165,10 @@ class _Watch:
             commit()
             return self._finish(sid, sound)
         except BaseException as error:
-            # After an interruption, set_autocommit() would run the checks in a new transaction.
-            if sid is None and not isinstance(error, Error):
-                self._abort(sid)
+            if sid is None and connection.autocommit:  # It committed; an on_commit() hook failed.
+                self._finish(sid, sound)
+            elif sid is None and not isinstance(error, Error):
+                self._abort(sid)  # Or set_autocommit() would run the checks in a new transaction.
             raise
 
     def _abort(self, sid: str | None) -> None:

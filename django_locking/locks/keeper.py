@@ -28,6 +28,8 @@ LONGEST_CLEAN_UP = 3600.0
 class User:
     """A lease or a transaction, as it keeps a grant."""
 
+    _leaving = False  # Its own thread is freeing its grants, which may take long.
+
     def _leave_if_deserted(self, grant: Grant) -> None:
         """Asked at each renewal: a signal handler's exception can skip any `finally`."""
         raise NotImplementedError
@@ -145,7 +147,7 @@ class Keeper:
 
     def _drop_deserters(self, grant: Grant) -> None:
         for user in list(grant.users):
-            if isinstance(user, User):
+            if isinstance(user, User) and not user._leaving:
                 user._leave_if_deserted(grant)
         self.leave(grant, None)
 

@@ -79,9 +79,14 @@ class Lease(User):
         """After a failure the loss goes unraised, so that it never replaces the caller's error."""
         if self._released:
             return
-        self._released = True
-        if not self._grants or self._grants[0].inherited:
-            return
+        try:
+            self._leaving = self._released = True
+            if self._grants and not self._grants[0].inherited:
+                self._leave(succeeded)
+        finally:
+            self._leaving = False
+
+    def _leave(self, succeeded: bool) -> None:
         leave, interruption = keeper().leave, None
         for grant in reversed(self._grants):
             try:

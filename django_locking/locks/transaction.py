@@ -78,9 +78,13 @@ class Transaction(transactions.Observer, User):
                     self.fenced.discard(grant)
 
     def _leave(self) -> None:
-        for grant in list(self.kept):
-            if not grant.inherited:
-                keeper().leave(grant, self)
+        try:
+            self._leaving = True
+            for grant in list(self.kept):
+                if not grant.inherited:
+                    keeper().leave(grant, self)
+        finally:
+            self._leaving = False
 
     def _leave_if_deserted(self, grant: Grant) -> None:
         if self._observers.get(Transaction) is not self:

@@ -8,6 +8,7 @@ import pytest
 from django.db import connection, transaction
 
 from django_locking import LockTimeout, held_locks, lock
+from django_locking.backends import get_backend
 from django_locking.db.channel import CONNECTIONS, channel_to
 from django_locking.db.process import background
 from django_locking.locks import grant
@@ -55,6 +56,9 @@ def test_a_block_leaves_no_lock_and_renewal_goes_on(lock, name, held):
 @pytest.mark.once
 @pytest.mark.parametrize("atomic", [True, False])
 def test_a_transaction_leaves_no_lock(name, atomic):
+    if connection.vendor != "sqlite":
+        pytest.skip("the other drivers can't go on after an interrupted statement")
+
     def work():
         with nullcontext() if atomic else transaction.atomic(), lock(name, atomic=atomic):
             pass
@@ -104,3 +108,20 @@ def test_a_wait_leaves_no_ticket(lock, name, queue_length):
 
     with holder(lock(name)):
         at_each_point(work, lambda: not queue_length())
+
+
+@pytest.mark.parametrize("atomic", [True, False])
+def test_a_slow_release_is_not_taken_for_an_interrupted_one(name, atomic, monkeypatch):
+    store, seen = get_backend("default"), []
+    free = store.free
+
+    def free_slowly(*args):
+        monkeypatch.undo()
+        for _ in range(3):
+            keeper()._renew()
+        seen.append(len(held_locks("default", search=name)))
+        return free(*args)
+
+    with lock([f"{name}:a", f"{name}:b"], atomic=atomic):
+        monkeypatch.setattr(store, "free", free_slowly)
+    assert seen == [2]

@@ -209,3 +209,20 @@ def test_memory_does_not_grow_with_the_number_of_saves():
     before = tracked()
     work(100)
     assert tracked() <= before
+
+
+@pytest.mark.django_db(transaction=True)
+def test_a_hook_that_fails_as_autocommit_is_turned_on_leaves_the_copy_current():
+    if connection.vendor == "postgresql":
+        pytest.skip("there, turning it on does not commit")
+    account = m.Account.objects.create()
+    transaction.set_autocommit(False)
+    with transaction.atomic():
+        transaction.on_commit(lambda: 1 / 0)
+    transaction.commit()
+    with transaction.atomic():
+        account.save()
+    with pytest.raises(ZeroDivisionError):
+        transaction.set_autocommit(True)
+    account.save()
+    assert twin(account).version == 3
