@@ -64,6 +64,13 @@ class DatabaseBackend(Backend):
             when=f"digest = %s AND {greatest}(expires, crowd_expires) <= {now}",
             returning="fence",
         )
+        self._turn_dequeues = channel.vendor == "postgresql"
+        if self._turn_dequeues:  # Only there can one statement write two tables like this.
+            self._take_in_turn = (
+                f"WITH taken AS ({self._take_in_turn}, token), served AS (DELETE FROM "
+                "source_lock_waiter WHERE token = (SELECT token FROM taken)) "
+                "SELECT fence FROM taken"
+            )
         self._enqueue = channel.upsert(
             "source_lock_waiter",
             values={
@@ -79,8 +86,10 @@ class DatabaseBackend(Backend):
         key = digest(name)
         if not turn:
             rows = self._execute(self._take, (key, name, token, terms, duration, key)).rows
-        elif rows := self._execute(self._take_in_turn, (token, terms, duration, key)).rows:
-            self.dequeue(name, token)
+        else:
+            rows = self._execute(self._take_in_turn, (token, terms, duration, key)).rows
+            if rows and not self._turn_dequeues:
+                self.dequeue(name, token)
         return rows[0][0] if rows else None
 
     def extend(self, grants: Sequence[tuple[str, str]], duration: int) -> int:
