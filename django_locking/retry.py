@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from datetime import date, datetime
 from decimal import Decimal
 from functools import partial, wraps
+from itertools import count
 from typing import Any, TypeVar, cast, overload
 from uuid import UUID
 
@@ -42,6 +43,7 @@ _MOST_UNLOCKED = 5
 # A call that had to retry makes its like lock the same rows from the start, for this long.
 _HOT_FOR = 1.0
 _PLAIN = {type(None), bool, int, float, str, bytes, Decimal, UUID, date, datetime}
+_functions = count()
 _hot: dict[int | None, tuple[float, list[tuple[type[Model], Any]]]] = {}
 
 _running: ContextVar[tuple["_Attempts", ...]] = ContextVar("retry_on_conflict", default=())
@@ -96,21 +98,22 @@ def _decorate(options: _Options, function: F) -> F:
             "transaction has ended. Return a list."
         )
     pre_save.connect(_remember_save)
+    number = next(_functions)  # Not its id(), which a later function may get.
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        attempts = _Attempts(options, _identify(function, args, kwargs))
+        attempts = _Attempts(options, _identify(number, args, kwargs))
         return attempts.run(partial(function, *args, **kwargs))
 
     async def acall(*args: Any, **kwargs: Any) -> Any:
-        attempts = partial(_Attempts, options, _identify(function, args, kwargs))
+        attempts = partial(_Attempts, options, _identify(number, args, kwargs))
         return await _run_async(attempts, partial(function, *args, **kwargs))
 
     return cast(F, wraps(function)(acall if iscoroutinefunction(function) else call))
 
 
-def _identify(function: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
+def _identify(number: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
     """Alike for calls that will most likely write the same rows. It keeps no argument alive."""
-    parts = [id(function), *kwargs]
+    parts = [number, *kwargs]
     for value in (*args, *kwargs.values()):
         kind = type(value)  # isinstance() and hash() would load a lazy object.
         if kind not in _PLAIN and not issubclass(kind, Model):

@@ -1,5 +1,6 @@
 import asyncio
 import pickle
+import re
 import threading
 import time
 from contextlib import ExitStack
@@ -8,6 +9,7 @@ import pytest
 from asgiref.sync import async_to_sync
 from django.db import IntegrityError, OperationalError, connection, transaction
 from django.db.models import F
+from django.test.utils import CaptureQueriesContext
 from django.utils.functional import SimpleLazyObject
 
 from django_locking import (
@@ -273,19 +275,34 @@ def test_under_an_outer_snapshot_it_says_at_once_that_retrying_is_useless(own_co
 @only_on("sqlite")
 @pytest.mark.parametrize("locks", [False, True])
 def test_sqlites_busy_error_is_retried(locks):
-    order, runs = Order.objects.create(), []
+    order, runs, tried = Order.objects.create(), [], context.Event()
 
     @retry_on_conflict
     def function():
         runs.append(Order.objects.get())
-        if not locks:
-            return add_one(runs[-1])
-        with Order.objects.locked(pk=order.pk) as mine:
-            return add_one(mine)
+        try:
+            if not locks:
+                return add_one(runs[-1])
+            with Order.objects.locked(pk=order.pk) as mine:
+                return add_one(mine)
+        finally:
+            tried.set()
 
-    with held(Order.objects.locked(pk=order.pk), then=add_one, seconds=0.2):
+    def add_one_after_its_try(row):
+        assert tried.wait(30)
+        add_one(row)
+
+    with held(Order.objects.locked(pk=order.pk), then=add_one_after_its_try, seconds=0):
         function()
     assert (len(runs), Order.objects.get().count) == (2, 2)
+
+
+def test_a_function_does_not_inherit_the_hot_rows_of_one_that_had_its_address(monkeypatch):
+    monkeypatch.setattr("django_locking.retry.id", lambda function: 1, raising=False)
+    retry_on_conflict(stale_once(stale_copy(), []))()
+    with CaptureQueriesContext(connection) as queries:
+        retry_on_conflict(lambda: add_one(Order.objects.get()))()
+    assert not [each for each in queries if re.search("FOR .*UPDATE|IMMEDIATE", each["sql"])]
 
 
 def test_a_row_locks_timeout_stands():
