@@ -93,11 +93,10 @@ class CheckedWrites(Model):
         if from_queryset is None:
             from_queryset = type(self)._base_manager.db_manager(using, hints={"instance": self})
         source: Any = _Recorder(from_queryset)
-        copies.settle(self, scheme.name)
-        version = self.__dict__.get(scheme.name)
-        fields = None if fields is None else list(fields)
-        lazy = fields is not None and self.get_deferred_fields().issuperset(fields)
-        with copies.version_kept_on_error([self], scheme):
+        with copies.version_kept_on_error([self], scheme):  # This also settles the version.
+            version = self.__dict__.get(scheme.name)
+            fields = None if fields is None else list(fields)
+            lazy = fields is not None and self.get_deferred_fields().issuperset(fields)
             super().refresh_from_db(using, fields, source)
             if isinstance(source.result, Model):
                 copies.note_refresh(self, scheme, source.result, version, lazy)
