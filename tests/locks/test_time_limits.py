@@ -1,6 +1,9 @@
 """A signal handler's exception, such as Celery's soft time limit, at each point of a lock's use."""
 
 import gc
+import logging
+import random
+import signal
 from contextlib import nullcontext, suppress
 from contextvars import Context
 
@@ -125,3 +128,37 @@ def test_a_slow_release_is_not_taken_for_an_interrupted_one(name, atomic, monkey
     with lock([f"{name}:a", f"{name}:b"], atomic=atomic):
         monkeypatch.setattr(store, "free", free_slowly)
     assert seen == [2]
+
+
+def test_a_time_limit_by_signal_leaks_no_lock_and_no_connection(name):
+    armed = []
+
+    def interrupt(*args):
+        if armed:
+            armed.clear()
+            raise TimeLimit
+
+    def work():
+        # The first check of a level takes logging's own lock, which an exception can leave held.
+        for level in logging.getLevelNamesMapping().values():
+            logging.getLogger("django_locking").isEnabledFor(level)
+        signal.signal(signal.SIGALRM, interrupt)
+        delays, limit, interrupted = random.Random(1), 0.0002, 0
+        for number in range(1000):
+            try:
+                armed.append(True)
+                signal.setitimer(signal.ITIMER_REAL, delays.uniform(1e-6, limit))
+                with lock(f"{name}:{number}", ttl=1):
+                    pass
+                armed.clear()
+                limit *= 0.9
+            except TimeLimit:
+                interrupted += 1
+                limit = min(limit * 1.1, 0.05)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        gc.collect()
+        until(lambda: not keeper().live and not keeper()._unfreed)
+        return interrupted, channel_to("default", 5.0).pool._lanes[False].qsize()
+
+    interrupted, permits = Child(work).result()
+    assert (interrupted > 100, permits) == (True, CONNECTIONS)
